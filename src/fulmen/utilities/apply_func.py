@@ -1,0 +1,108 @@
+"""Walking nested batches: mappings, sequences, named tuples and dataclasses."""
+
+import copy
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_TEXT = (str, bytes, bytearray, range)
+
+
+def _is_dataclass(data: Any) -> bool:
+    return dataclasses.is_dataclass(data) and not isinstance(data, type)
+
+
+def map_children(data: Any, function: Callable[[Any], Any]) -> Any:
+    """A container like `data` with `function` applied to each item. Anything else is returned as it is."""
+    kind = type(data)
+    if kind is list or kind is tuple:
+        return kind([function(item) for item in data])
+    if isinstance(data, Mapping):
+        items = {key: function(item) for key, item in data.items()}
+        if isinstance(data, defaultdict):
+            return kind(data.default_factory, items)
+        return items if kind is dict else kind(items)
+    if isinstance(data, tuple) and hasattr(data, "_fields"):
+        return kind(*map(function, data))
+    if isinstance(data, Sequence) and not isinstance(data, _TEXT):
+        return kind([function(item) for item in data])
+    if _is_dataclass(data):
+        twin = copy.copy(data)
+        for field in dataclasses.fields(data):
+            if hasattr(data, field.name):
+                object.__setattr__(twin, field.name, function(getattr(data, field.name)))  # frozen ones too
+        return twin
+    return data
+
+
+def leaves(data: Any, dtype: type | tuple[type, ...] = Tensor) -> Iterator[Any]:
+    """Every item of the given type, depth first."""
+    if isinstance(data, dtype):
+        yield data
+    elif _is_dataclass(data):
+        yield from leaves([getattr(data, field.name, None) for field in dataclasses.fields(data)], dtype)
+    elif isinstance(data, (Mapping, Sequence)) and not isinstance(data, _TEXT):
+        for item in data.values() if isinstance(data, Mapping) else data:
+            yield from leaves(item, dtype)
+
+
+def apply_to_collection(
+    data: Any,
+    dtype: Any,
+    function: Callable[..., Any],
+    *args: Any,
+    wrong_dtype: type | tuple[type, ...] = (),
+    **kwargs: Any,
+) -> Any:
+    """A copy of a nested collection with `function` applied to every item of type `dtype`."""
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, dtype) and not isinstance(item, wrong_dtype or ()):
+            return function(item, *args, **kwargs)
+        return map_children(item, visit)
+
+    return visit(data)
+
+
+def move_data_to_device(batch: Any, device: str | int | torch.device) -> Any:
+    """Move every tensor, and every object with a `to` method, in a nested batch."""
+    if type(device) is not torch.device:
+        device = torch.device(device)
+    # A copy to the host or to MPS that does not block could be read before it is complete.
+    non_blocking = device.type not in ("cpu", "mps")
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return item if item.device == device else item.to(device, non_blocking=non_blocking)
+        if callable(getattr(type(item), "to", None)):
+            moved = item.to(device)
+            return item if moved is None else moved
+        return map_children(item, visit)
+
+    return visit(batch)
+
+
+def read_scalars(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn the one-element tensors among the values into numbers, with one copy per device and dtype."""
+    result = dict(values)
+    groups = defaultdict(list)
+    for key, value in values.items():
+        if isinstance(value, Tensor):
+            if value.numel() != 1:
+                raise ValueError(f"The metric {key!r} has {value.numel()} elements. Reduce it to one, e.g. `.mean()`.")
+            groups[value.device, value.dtype].append(key)
+        elif isinstance(value, Mapping):
+            result[key] = read_scalars(value)
+    for keys in groups.values():
+        tensors = [result[key].reshape(()) if result[key].ndim else result[key] for key in keys]
+        result.update(zip(keys, torch.stack(tensors).tolist(), strict=True))
+    return result
+
+
+def convert_tensors_to_scalars(data: Any) -> Any:
+    """A copy of a nested collection with each one-element tensor replaced by its number."""
+    return apply_to_collection(data, Tensor, lambda tensor: read_scalars({"value": tensor})["value"])

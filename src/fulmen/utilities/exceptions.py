@@ -1,0 +1,32 @@
+"""Errors that users catch by name, and help for wording them."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+
+class MisconfigurationException(Exception):
+    """The settings, the module or the data cannot work together as given."""
+
+
+class SIGTERMException(SystemExit):
+    """Ends a pre-empted run, with the status that a shell reports for SIGTERM."""
+
+    def __init__(self, code: int = 143) -> None:
+        super().__init__(code)
+
+
+def did_you_mean(word: Any, options: Iterable[Any]) -> str:
+    """A sentence naming the nearest option, with a leading space, or "" if none is near."""
+    nearest = difflib.get_close_matches(str(word), [str(option) for option in options], n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def check_choice(
+    argument: str, value: Any, options: Iterable[Any], error: type[Exception] = MisconfigurationException
+) -> None:
+    """Refuse a value that is not one of the options."""
+    options = list(options)
+    if value not in options:
+        listed = ", ".join(map(repr, options))
+        raise error(f"{argument}={value!r} is not one of {listed}.{did_you_mean(value, options)}")

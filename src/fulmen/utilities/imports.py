@@ -1,0 +1,25 @@
+"""Optional dependencies."""
+
+import importlib
+import importlib.util
+import sys
+from types import ModuleType
+
+
+def is_installed(name: str) -> bool:
+    """Whether a top-level package could be imported. It is not imported."""
+    if name in sys.modules:
+        return sys.modules[name] is not None
+    return importlib.util.find_spec(name) is not None
+
+
+def require(name: str, extra: str | None = None) -> ModuleType:
+    """Import an optional module, or say what to install."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        package = name.partition(".")[0]
+        fix = (
+            f"install fulmen's {extra!r} extra (`pip install '.[{extra}]'` in its checkout)" if extra else "install it"
+        )
+        raise ModuleNotFoundError(f"This needs {package}, which is missing ({error}): {fix}.", name=package) from error

@@ -1,0 +1,142 @@
+"""Seeding, and snapshots of every global random number generator."""
+
+import contextlib
+import os
+import random
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from fulmen.utilities.dialect import current_dialect
+from fulmen.utilities.imports import is_installed
+from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_only, rank_zero_warn
+
+max_seed_value = 2**32 - 1
+min_seed_value = 0
+
+# Accelerators whose generator torch does not manage add theirs here, as (get state, set state, seed).
+DEVICE_GENERATORS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any], Callable[[int], Any]]] = {}
+
+
+def _choose_seed(seed: Any) -> int:
+    lenient = current_dialect().lenient_seed
+    source = "seed"
+    if seed is None:
+        source, seed = "PL_GLOBAL_SEED", os.environ.get("PL_GLOBAL_SEED")
+    if seed is None:
+        seed = random.randint(min_seed_value, max_seed_value) if lenient else 0
+        rank_zero_warn(f"seed_everything() got no seed and uses {seed}.")
+    with contextlib.suppress(ValueError):
+        if min_seed_value <= int(seed) <= max_seed_value:
+            return int(seed)
+    problem = f"{source}={seed!r} must be a whole number from {min_seed_value} to {max_seed_value}."
+    if not lenient:
+        raise ValueError(problem)
+    rank_zero_warn(f"{problem} A random one is used.")
+    return random.randint(min_seed_value, max_seed_value)
+
+
+def seed_everything(seed: int | None = None, workers: bool = False, verbose: bool = True) -> int:
+    """Seed Python, NumPy and torch, here and in the processes that a strategy launches.
+
+    With `workers=True` each data-loading worker of each rank gets a stream of its own.
+    """
+    seed = _choose_seed(seed)
+    if verbose:
+        rank_zero_info(f"Seed set to {seed}")
+    os.environ.update(PL_GLOBAL_SEED=str(seed), PL_SEED_WORKERS=str(int(workers)))
+    random.seed(seed)
+    if is_installed("numpy"):
+        import numpy as np
+
+        np.random.seed(seed)
+    torch.manual_seed(seed)
+    for _, _, seed_device in DEVICE_GENERATORS.values():
+        seed_device(seed)
+    return seed
+
+
+def reset_seed() -> None:
+    """Repeat the last `seed_everything`, if there was one."""
+    if (seed := os.environ.get("PL_GLOBAL_SEED")) is not None:
+        seed_everything(int(seed), workers=os.environ.get("PL_SEED_WORKERS") == "1", verbose=False)
+
+
+def pl_worker_init_function(worker_id: int, rank: int | None = None) -> None:
+    """Seed a data-loading worker from the loader's base seed, the worker's number and the rank."""
+    rank = rank_zero_only.rank if rank is None else rank
+    base_seed = torch.initial_seed() - worker_id
+    import numpy as np
+
+    sequence = np.random.SeedSequence([base_seed, worker_id, rank])
+    np.random.seed(sequence.generate_state(4))
+    if current_dialect().lenient_seed:
+        for_torch, for_python = (child.generate_state(2, np.uint64).tolist() for child in sequence.spawn(2))
+        torch.manual_seed(for_torch[0])
+        random.seed(for_python[0] << 64 | for_python[1])
+        return
+    # Knuth's MMIX linear congruential generator, which is what gives Lightning 2's worker seeds.
+    words = [base_seed << 32 | worker_id << 16 | rank]
+    for _ in range(4):
+        words.append((words[-1] * 6364136223846793005 + 1) % 2**64)
+    torch.manual_seed(words[1])
+    random.seed(words[2] << 32 | words[3])
+
+
+def _torch_devices() -> dict[str, Any]:
+    """The accelerators in use. Asking one that is not would start it."""
+    devices: dict[str, Any] = {}
+    if torch.cuda.is_initialized():
+        devices["cuda"] = torch.cuda
+    if torch.backends.mps.is_available():
+        devices["mps"] = torch.mps
+    return devices
+
+
+def rng_state(devices: bool = True) -> dict[str, Any]:
+    """A snapshot of the global generators, made of values that a weights-only load accepts."""
+    state: dict[str, Any] = {"torch": torch.get_rng_state(), "python": random.getstate()}
+    if "numpy" in sys.modules:
+        numpy = sys.modules["numpy"].random.get_state(legacy=False)
+        inner = {key: value.tolist() if hasattr(value, "tolist") else value for key, value in numpy["state"].items()}
+        state["numpy"] = {**numpy, "state": inner}
+    if devices:
+        state.update({name: device.get_rng_state() for name, device in _torch_devices().items()})
+        state.update({name: get() for name, (get, _, _) in DEVICE_GENERATORS.items()})
+    return state
+
+
+def set_rng_state(state: dict[str, Any]) -> None:
+    """Return the global generators to a snapshot."""
+    torch.set_rng_state(state["torch"].cpu())
+    version, words, gaussian = state["python"]
+    random.setstate((version, tuple(words), gaussian))
+    if "numpy" in state and is_installed("numpy"):
+        import numpy as np
+
+        np.random.set_state(state["numpy"])
+    for name, device in _torch_devices().items():
+        if name in state:
+            device.set_rng_state(state[name].cpu())
+    for name, (_, restore, _) in DEVICE_GENERATORS.items():
+        if name in state:
+            restore(state[name])
+
+
+def same_rng_state(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Whether two snapshots agree on the host's generators."""
+    return torch.equal(first["torch"], second["torch"]) and all(
+        first.get(name) == second.get(name) for name in ("python", "numpy")
+    )
+
+
+@contextlib.contextmanager
+def isolate_rng(include_cuda: bool = True) -> Iterator[None]:
+    """Undo, on exit, whatever the block drew from the global generators."""
+    before = rng_state(devices=include_cuda)
+    try:
+        yield
+    finally:
+        set_rng_state(before)
