@@ -90,18 +90,56 @@ def _torch_devices() -> dict[str, Any]:
     devices: dict[str, Any] = {}
     if torch.cuda.is_initialized():
         devices["cuda"] = torch.cuda
-    if torch.backends.mps.is_available():
+    if sys.platform == "darwin" and torch.backends.mps.is_available():
         devices["mps"] = torch.mps
     return devices
+
+
+def is_generator(value: Any) -> bool:
+    """Whether this is a random number generator of Python, NumPy or torch that has a state."""
+    numpy = sys.modules.get("numpy.random")
+    kinds = (torch.Generator, random.Random, *((numpy.Generator, numpy.RandomState) if numpy else ()))
+    return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
+
+
+def generator_state(generator: Any) -> Any:
+    """One generator's state. NumPy's arrays become bytes, since a weights-only load refuses arrays."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if hasattr(generator, "getstate"):
+        return generator.getstate()
+    return _pack(generator.bit_generator.state if hasattr(generator, "bit_generator") else generator.get_state(False))
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    """The inverse of `generator_state`."""
+    if isinstance(generator, torch.Generator):
+        generator.set_state(state.cpu())
+    elif hasattr(generator, "setstate"):
+        generator.setstate((state[0], tuple(state[1]), state[2]))
+    elif hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = _unpack(state)
+    else:
+        generator.set_state(_unpack(state))
+
+
+def _pack(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _pack(item) for key, item in value.items()}
+    return (value.dtype.name, value.tobytes()) if hasattr(value, "tobytes") else value
+
+
+def _unpack(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _unpack(item) for key, item in value.items()}
+    return sys.modules["numpy"].frombuffer(value[1], value[0]) if isinstance(value, tuple) else value
 
 
 def rng_state(devices: bool = True) -> dict[str, Any]:
     """A snapshot of the global generators, made of values that a weights-only load accepts."""
     state: dict[str, Any] = {"torch": torch.get_rng_state(), "python": random.getstate()}
     if "numpy" in sys.modules:
-        numpy = sys.modules["numpy"].random.get_state(legacy=False)
-        inner = {key: value.tolist() if hasattr(value, "tolist") else value for key, value in numpy["state"].items()}
-        state["numpy"] = {**numpy, "state": inner}
+        state["numpy"] = generator_state(sys.modules["numpy"].random)
     if devices:
         state.update({name: device.get_rng_state() for name, device in _torch_devices().items()})
         state.update({name: get() for name, (get, _, _) in DEVICE_GENERATORS.items()})
@@ -111,25 +149,17 @@ def rng_state(devices: bool = True) -> dict[str, Any]:
 def set_rng_state(state: dict[str, Any]) -> None:
     """Return the global generators to a snapshot."""
     torch.set_rng_state(state["torch"].cpu())
-    version, words, gaussian = state["python"]
-    random.setstate((version, tuple(words), gaussian))
+    set_generator_state(random, state["python"])
     if "numpy" in state and is_installed("numpy"):
         import numpy as np
 
-        np.random.set_state(state["numpy"])
+        set_generator_state(np.random, state["numpy"])
     for name, device in _torch_devices().items():
         if name in state:
             device.set_rng_state(state[name].cpu())
     for name, (_, restore, _) in DEVICE_GENERATORS.items():
         if name in state:
             restore(state[name])
-
-
-def same_rng_state(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    """Whether two snapshots agree on the host's generators."""
-    return torch.equal(first["torch"], second["torch"]) and all(
-        first.get(name) == second.get(name) for name in ("python", "numpy")
-    )
 
 
 @contextlib.contextmanager

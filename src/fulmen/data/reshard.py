@@ -1,0 +1,59 @@
+"""Sharing out the rest of an interrupted pass among another number of ranks."""
+
+import itertools
+import math
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
+
+from fulmen.data.randomness import Randomness
+from fulmen.data.samplers import batches_in_steps, distribute, index_sampler, is_map_loader, with_sampler
+
+
+def _loader_of_old_rank(loader: DataLoader, position: dict[str, Any], rank: int, world: int) -> DataLoader | None:
+    original = vars(loader).get("_undistributed", loader)
+    sampler = index_sampler(original)
+    if position["sharding"] is not None:
+        twin = distribute(original, {"num_replicas": world, "rank": rank}, "train")
+        vars(index_sampler(twin)).update(position["sharding"])
+        return twin
+    if type(sampler) is DistributedSampler:
+        return with_sampler(
+            original, DistributedSampler(sampler.dataset, world, rank, sampler.shuffle, sampler.seed, sampler.drop_last)
+        )
+    return original if world == 1 else None
+
+
+def _index_batches(loader: DataLoader, position: dict[str, Any]) -> list[list[Any]]:
+    """The indices of the recorded pass, drawn as its iterator drew them."""
+    randomness = Randomness(loader)
+    randomness.restore(position["at_start"])
+    if position.get("passes", 1) == 1:  # a new iterator first draws its workers' seed
+        torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+    if not loader.num_workers and position["at_first_fetch"] is not None:
+        randomness.restore(position["at_first_fetch"])
+    return [[index] for index in loader.sampler] if loader.batch_sampler is None else list(loader.batch_sampler)
+
+
+def remaining_batches(loader: Any, positions: list[dict[str, Any]], rank: int, world: int) -> list[list[Any]] | None:
+    """This rank's batches of the samples that the old ranks had not reached, or None if those cannot be known."""
+    if not is_map_loader(loader) or any(position["at_start"] is None or "own" in position for position in positions):
+        return None
+    rests = []
+    for old_rank, position in enumerate(positions):
+        batches = position["plan"]
+        if batches is None:
+            twin = _loader_of_old_rank(loader, position, old_rank, len(positions))
+            if twin is None:
+                return None
+            batches = _index_batches(twin, position)
+            if len(positions) > 1 and not getattr(sampler := index_sampler(twin), "drop_last", False):
+                padding = sum(map(len, batches)) - len(range(old_rank, len(sampler.dataset), len(positions)))
+                batches[-1] = batches[-1][: len(batches[-1]) - max(padding, 0)]
+        rests.append(list(itertools.chain(*batches[position["consumed"] :])))
+    rest = [index for row in itertools.zip_longest(*rests) for index in row if index is not None]
+    batch_size = getattr(loader.batch_sampler, "batch_size", 1)
+    steps = math.ceil(len(rest) / world / batch_size)
+    mine = batches_in_steps(rest[rank::world], batch_size, steps)
+    return mine + [rest[:1]] * (steps - len(mine))  # too few samples to go round: ranks must still step together

@@ -1,0 +1,183 @@
+"""Giving each rank its share of a loader."""
+
+import copy
+import inspect
+import math
+import os
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
+
+from fulmen.data.sizes import has_iterable_dataset, has_len
+from fulmen.utilities.dialect import current_dialect
+from fulmen.utilities.exceptions import MisconfigurationException
+
+
+class ShardSampler(DistributedSampler):
+    """One rank's stride through a data set, or through what another sampler yields, with or without padding."""
+
+    def __init__(self, dataset: Any, source: Any = None, padded: bool = True, **kwargs: Any) -> None:
+        if source is not None and not has_len(source):
+            raise TypeError(
+                f"{type(source).__name__} has no length, so it cannot be split over ranks."
+                " Give it `__len__`, or split it yourself and pass `use_distributed_sampler=False`."
+            )
+        super().__init__(dataset if source is None else source, **kwargs)
+        self.source, self.padded = source, padded
+
+    def __len__(self) -> int:
+        return self.num_samples if self.padded else len(range(self.rank, len(self.dataset), self.num_replicas))  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Any]:
+        positions = list(super().__iter__())[: len(self)]  # padding is the tail of the last ranks
+        if self.source is None:
+            return iter(positions)
+        drawn = list(self.source)
+        return iter([drawn[position] for position in positions])
+
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        if hasattr(self.source, "set_epoch"):
+            self.source.set_epoch(epoch)
+
+
+def batches_in_steps(indices: Sequence[Any], batch_size: int, steps: int) -> list[list[Any]]:
+    """Batches of the indices. If they come one step short, the last is split in two, where that can be done."""
+    batches = [list(indices[start : start + batch_size]) for start in range(0, len(indices), batch_size)]
+    if len(batches) < steps and batches and len(last := batches[-1]) > 1:
+        half = (len(last) + 1) // 2
+        batches[-1:] = [last[:half], last[half:]]
+    return batches
+
+
+class AlignedBatchSampler(BatchSampler):
+    """Batches an unpadded shard so that every rank takes the same number of steps, on distinct samples."""
+
+    sampler: ShardSampler
+
+    def __len__(self) -> int:
+        can_split = self.batch_size > 1 and len(self.sampler) > 0
+        return math.ceil((self.sampler.num_samples if can_split else len(self.sampler)) / self.batch_size)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        yield from batches_in_steps(list(self.sampler), self.batch_size, len(self))
+
+
+class RecordingBatchSampler:
+    """Queues the indices of each batch as the loader asks for them, so that predictions can be matched to samples."""
+
+    def __init__(self, batch_sampler: Any) -> None:
+        self._batch_sampler = batch_sampler
+        self.queue: deque[list[int]] = deque()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_batch_sampler"), name)
+
+    def __len__(self) -> int:
+        return len(self._batch_sampler)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self.queue.clear()
+        for indices in self._batch_sampler:
+            self.queue.append(indices)
+            yield indices
+
+
+def is_map_loader(loader: Any) -> bool:
+    """Whether this is a DataLoader whose order comes from a sampler."""
+    return isinstance(loader, DataLoader) and not has_iterable_dataset(loader)
+
+
+def index_sampler(loader: DataLoader) -> Any:
+    """The sampler that decides the order: the one inside the batch sampler, if it has one."""
+    return getattr(loader.batch_sampler, "sampler", loader.sampler)
+
+
+def with_attributes(loader: DataLoader, **attributes: Any) -> DataLoader:
+    """A copy of a loader of any subclass, without its workers and with some attributes changed."""
+    twin = copy.copy(loader)
+    vars(twin).update(attributes, _iterator=None)
+    return twin
+
+
+def _rebuild_batch_sampler(batch_sampler: Any, sampler: Any) -> Any:
+    parameters = list(inspect.signature(type(batch_sampler)).parameters.values())
+    names = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+    if "sampler" in names and len(names) == len(parameters):
+        arguments = {name: getattr(batch_sampler, name) for name in names if hasattr(batch_sampler, name)}
+        if len({*arguments, "sampler"}) == len(names):  # building it anew redoes what it derives from its sampler
+            return type(batch_sampler)(**{**arguments, "sampler": sampler})
+    if not hasattr(batch_sampler, "sampler"):
+        raise TypeError(
+            f"The batch sampler {type(batch_sampler).__name__} has no `sampler` to replace with one rank's share."
+            " Give it one, or split the data yourself and pass `use_distributed_sampler=False`."
+        )
+    twin = copy.copy(batch_sampler)
+    twin.sampler = sampler
+    return twin
+
+
+def with_sampler(loader: DataLoader, sampler: Any) -> DataLoader:
+    """A copy of the loader that takes its order from another sampler."""
+    batch_sampler = None if loader.batch_sampler is None else _rebuild_batch_sampler(loader.batch_sampler, sampler)
+    return with_attributes(loader, sampler=sampler, batch_sampler=batch_sampler)
+
+
+def distribute(loader: Any, sampler_kwargs: dict[str, Any] | None, mode: str) -> Any:
+    """The loader, reading this rank's share of the data.
+
+    Modes: "train" always shuffles and pads. "fabric" and "padded" pad, and shuffle if the loader did. "evaluate" and
+    "predict" give each sample to one rank only, and "evaluate" evens out the number of steps.
+    """
+    if sampler_kwargs is None or not is_map_loader(loader) or isinstance(index_sampler(loader), DistributedSampler):
+        return loader
+    original = index_sampler(loader)
+    padded = mode in ("train", "fabric", "padded")
+    kwargs = {
+        "seed": int(os.environ.get("PL_GLOBAL_SEED", 0)),
+        "shuffle": mode == "train" or isinstance(original, RandomSampler),
+        **sampler_kwargs,
+    }
+    stock = isinstance(original, (RandomSampler, SequentialSampler)) and original.data_source is loader.dataset
+    if not stock or (mode in ("train", "fabric") and current_dialect().shard_users_sampler):
+        sampler: DistributedSampler = ShardSampler(loader.dataset, original, padded, **kwargs)
+    elif padded:
+        sampler = DistributedSampler(loader.dataset, **kwargs)
+    else:
+        sampler = ShardSampler(loader.dataset, padded=False, **kwargs)
+    twin = with_sampler(loader, sampler)
+    batches = loader.batch_sampler
+    if mode == "evaluate" and type(batches) is BatchSampler and not batches.drop_last:
+        vars(twin)["batch_sampler"] = AlignedBatchSampler(sampler, batches.batch_size, drop_last=False)
+    vars(twin)["_undistributed"] = loader
+    return twin
+
+
+def without_shuffling(loader: Any) -> Any:
+    """The loader in a fixed order, for overfitting on its first batches."""
+    if not is_map_loader(loader) or not isinstance(index_sampler(loader), RandomSampler):
+        return loader
+    return with_sampler(loader, SequentialSampler(loader.dataset))
+
+
+def epoch_samplers(loader: Any) -> list[Any]:
+    """The loader's samplers that want to be told the epoch."""
+    candidates = (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None))
+    return list({id(it): it for it in candidates if callable(getattr(it, "set_epoch", None))}.values())
+
+
+def count_batches(length: float, limit: float, flag: str) -> float:
+    """How many batches of a loader a `limit_*_batches` flag lets through. An unknown length is infinite."""
+    if length == 0 or (isinstance(limit, float) and limit == 1.0):
+        return length
+    if isinstance(limit, int):
+        return min(length, limit)
+    if length == math.inf:
+        raise MisconfigurationException(f"{flag}={limit} is a share of a loader that has no length. Pass an int.")
+    if limit > 0 and int(length * limit) == 0:
+        raise MisconfigurationException(
+            f"{flag}={limit} of {length} batches is less than one batch. Pass at least {1 / length}, or an int."
+        )
+    return int(length * limit)
