@@ -1,0 +1,274 @@
+"""A progress bar drawn with Rich."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from datetime import timedelta
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from fulmen.callbacks.progress.progress_bar import REDRAW_SECONDS, ProgressBar, convert_inf
+from fulmen.loggers.logger import to_python
+from fulmen.utilities.imports import require
+
+if TYPE_CHECKING:
+    from fulmen.core.module import LightningModule
+    from fulmen.trainer import Trainer
+
+
+@dataclass
+class RichProgressBarTheme:
+    """A Rich style for each part of the bar, and how metrics are separated and formatted."""
+
+    description: Any = ""
+    progress_bar: Any = "#6206E0"
+    progress_bar_finished: Any = "#6206E0"
+    progress_bar_pulse: Any = "#6206E0"
+    batch_progress: Any = ""
+    time: Any = "dim"
+    processing_speed: Any = "dim underline"
+    metrics: Any = "italic"
+    metrics_text_delimiter: str = " "
+    metrics_format: str = ".3f"
+
+
+@functools.cache
+def _text_column() -> Any:
+    """A column class that shows a function of the task as plain text. It is made late, since Rich is optional."""
+    from rich.progress import ProgressColumn
+    from rich.text import Text
+
+    class PlainColumn(ProgressColumn):
+        def __init__(self, describe: Any, style: Any) -> None:
+            super().__init__()
+            self.describe, self.style = describe, style
+
+        def render(self, task: Any) -> Text:
+            return Text(self.describe(task), style=self.style)
+
+    return PlainColumn
+
+
+def _times(task: Any) -> str:
+    elapsed = task.finished_time if task.finished else task.elapsed
+    return " • ".join(
+        "-:--:--" if t is None else str(timedelta(seconds=int(t))) for t in (elapsed, task.time_remaining)
+    )
+
+
+def _task_property(slot: str) -> Any:
+    return property(lambda self: self._task(getattr(self, slot)), doc="The Rich task of this stage.")
+
+
+class RichProgressBar(ProgressBar):
+    """Redraws `refresh_rate` times a second, ten at most (0 turns it off). `leave` keeps each epoch's bar."""
+
+    train_progress_bar = main_progress_bar = _task_property("train_progress_bar_id")
+    val_sanity_check_bar = _task_property("val_sanity_progress_bar_id")
+    val_progress_bar = _task_property("val_progress_bar_id")
+    test_progress_bar = _task_property("test_progress_bar_id")
+
+    train_progress_bar_id: Any = None
+    val_sanity_progress_bar_id: Any = None
+    val_progress_bar_id: Any = None
+    test_progress_bar_id: Any = None
+    predict_progress_bar_id: Any = None
+    _eval_task: Any = None
+    _draw_at = 0.0
+    _done = 0
+
+    def __init__(
+        self,
+        refresh_rate: int = 100,
+        leave: bool = False,
+        theme: RichProgressBarTheme = RichProgressBarTheme(),  # noqa: B008
+        console_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        require("rich", extra="rich")
+        self._refresh_rate = refresh_rate
+        self._leave = leave
+        self.theme = theme
+        self._console_kwargs = console_kwargs or {}
+        self._enabled = True
+        self.progress: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "progress": None, "_draw_at": 0.0}
+
+    @property
+    def refresh_rate(self) -> float:
+        """The most redraws a second that were asked for."""
+        return self._refresh_rate
+
+    @property
+    def is_enabled(self) -> bool:
+        """Whether anything is drawn."""
+        return self._enabled and self.refresh_rate > 0
+
+    @property
+    def is_disabled(self) -> bool:
+        """Whether nothing is drawn."""
+        return not self.is_enabled
+
+    def disable(self) -> None:
+        self._enabled = False
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    def configure_columns(self, trainer: Trainer) -> list[Any]:
+        """The columns before the metrics. Override this to change them."""
+        from rich.progress import BarColumn
+
+        text, theme = _text_column(), self.theme
+        return [
+            text(lambda task: task.description, theme.description),
+            BarColumn(
+                complete_style=theme.progress_bar,
+                finished_style=theme.progress_bar_finished,
+                pulse_style=theme.progress_bar_pulse,
+            ),
+            text(
+                lambda task: f"{task.completed:.0f}/{'--' if task.total is None else task.total}", theme.batch_progress
+            ),
+            text(_times, theme.time),
+            text(lambda task: f"{task.speed or 0:.2f}it/s", theme.processing_speed),
+        ]
+
+    def refresh(self, hard: bool = False) -> None:
+        """Redraw now."""
+        if self.progress is not None:
+            self.progress.refresh()
+            self._draw_at = monotonic() + max(REDRAW_SECONDS, 1 / self.refresh_rate)
+
+    def _task(self, task_id: Any) -> Any:
+        return next(task for task in self.progress.tasks if task.id == task_id)
+
+    def _init_progress(self, trainer: Trainer) -> None:
+        from rich.console import Console
+        from rich.progress import Progress
+
+        self._trainer = trainer
+        if self.is_enabled and (self.progress is None or not self.progress.live.is_started):
+            metrics = _text_column()(lambda task: task.fields.get("metrics", ""), self.theme.metrics)
+            console = Console(**self._console_kwargs)
+            self.progress = Progress(*self.configure_columns(trainer), metrics, console=console, auto_refresh=False)
+            self.train_progress_bar_id = self._eval_task = None
+            self.progress.start()
+
+    def _stop_progress(self) -> None:
+        if self.progress is not None and self.progress.live.is_started:
+            self.progress.stop()
+
+    def _get_train_description(self, current_epoch: int) -> str:
+        last = self.trainer.max_epochs
+        return f"Epoch {current_epoch}" + (f"/{last - 1}" if last is not None and last > 0 else "")
+
+    def _update_metrics(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.progress is None or self.train_progress_bar_id is None:
+            return
+        values = {name: to_python(value) for name, value in self.get_metrics(trainer, pl_module).items()}
+        shown = (
+            f"{k}: {format(v, self.theme.metrics_format) if isinstance(v, float) else v}" for k, v in values.items()
+        )
+        text = self.theme.metrics_text_delimiter.join(shown)
+        self.progress.update(self.train_progress_bar_id, completed=self._done, metrics=text)
+        self.refresh()
+
+    def _start_epoch(self, trainer: Trainer) -> None:
+        if self._leave and self.train_progress_bar_id is not None:
+            self._stop_progress()
+        self._init_progress(trainer)
+        if self.progress is not None:
+            if self.train_progress_bar_id is not None:
+                self.progress.remove_task(self.train_progress_bar_id)
+            self._done = self.train_batch_idx
+            description, total = self._get_train_description(trainer.current_epoch), self.total_train_batches
+            self.train_progress_bar_id = self.progress.add_task(
+                description, total=convert_inf(total), completed=self._done
+            )
+
+    def _start_loader(self, trainer: Trainer, description: str, total: float) -> Any:
+        self._init_progress(trainer)
+        if self.progress is not None:
+            self._hide_validation(trainer)
+            self._eval_task = self.progress.add_task(description, total=convert_inf(total))
+        return self._eval_task
+
+    def _hide_validation(self, trainer: Trainer) -> None:
+        if trainer.state.fn == "fit" and self.progress is not None and self._eval_task is not None:
+            self.progress.remove_task(self._eval_task)
+            self._eval_task = None
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._init_progress(trainer)
+        if self.train_batch_idx:  # a run resumed inside an epoch gets no on_train_epoch_start
+            self._start_epoch(trainer)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start_epoch(trainer)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._done = batch_idx + 1
+        if self.progress is not None and monotonic() >= self._draw_at and self.progress.console.is_interactive:
+            self._update_metrics(trainer, pl_module)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._update_metrics(trainer, pl_module)
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self.has_dataloader_changed(dataloader_idx):
+            total = self.total_val_batches_current_dataloader
+            if trainer.sanity_checking:
+                self.val_sanity_progress_bar_id = self._start_loader(trainer, self.sanity_check_description, total)
+            else:
+                self.val_progress_bar_id = self._start_loader(trainer, self.validation_description, total)
+
+    def on_test_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self.has_dataloader_changed(dataloader_idx):
+            total = self.total_test_batches_current_dataloader
+            self.test_progress_bar_id = self._start_loader(trainer, self.test_description, total)
+
+    def on_predict_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self.has_dataloader_changed(dataloader_idx):
+            total = self.total_predict_batches_current_dataloader
+            self.predict_progress_bar_id = self._start_loader(trainer, self.predict_description, total)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self.progress is not None and self._eval_task is not None:
+            self.progress.update(self._eval_task, completed=batch_idx + 1)
+            if monotonic() >= self._draw_at:
+                self.refresh()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.reset_dataloader_idx_tracker()
+        self._hide_validation(trainer)
+        if trainer.state.fn != "fit":
+            self._stop_progress()
+
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+    on_test_end = on_predict_end = on_validation_end
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._stop_progress()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.reset_dataloader_idx_tracker()
+        self._stop_progress()
