@@ -1,0 +1,87 @@
+"""News that one rank posts and all ranks act on in the same step, with no collective in ordinary steps.
+
+Posting opens a round on the rendezvous store. Each rank's watchdog thread answers it, even while the main thread is
+busy or blocked, with the first position that its rank has not polled yet. The news is due at the largest answer.
+"""
+
+import json
+import threading
+import time
+from typing import Any
+
+_NOTHING: frozenset[str] = frozenset()
+
+
+class Flags:
+    """`post` a name on any rank; a later `poll` returns it at the same position on every rank."""
+
+    def __init__(self) -> None:
+        self.pending: set[str] = set()  # posted here and not delivered yet
+        self._attention = False
+        self._position = -1
+        self._watchdog: Any = None
+
+    def connect(self, watchdog: Any, prefix: str) -> None:
+        """Begin a run among several ranks, in which positions start afresh."""
+        self._prefix, self._round, self._answered, self._position = prefix, 0, -1, -1
+        self._due: tuple[int, frozenset[str]] | None = None
+        self._lock = threading.Lock()
+        self._watchdog = watchdog
+        watchdog.flags = self
+
+    def post(self, name: str) -> None:
+        """Announce a name. Safe in a signal handler."""
+        self.pending.add(name)
+        self._attention = True
+
+    def poll(self, position: int) -> frozenset[str]:
+        """The names that are due. Every rank must poll the same increasing positions."""
+        # `answer` does these two in the opposite order, so a position cannot slip past it unseen.
+        self._position = position
+        if not self._attention:
+            return _NOTHING
+        if self._watchdog is None:
+            return self._deliver(frozenset(self.pending))
+        self._due = self._due or self._agree(position)
+        with self._lock:
+            if self._due is None:  # a `post` of a name that was just being delivered
+                return _NOTHING if self._answered == self._round else self._deliver(_NOTHING)
+            due, names = self._due
+            if position < due:
+                return _NOTHING
+            self._round, self._due = self._round + 1, None
+            return self._deliver(names)
+
+    def answer(self, store: Any, position: int | None = None) -> None:
+        """Open a round if there is news here, or answer one that another rank opened."""
+        with self._lock:
+            key = f"{self._prefix}/{self._round}"
+            if self._answered == self._round or not (self.pending or store.check([key])):
+                return
+            self._attention, self._answered = True, self._round
+            earliest = self._position + 1 if position is None else position
+            store.set(f"{key}/{self._watchdog.rank}", json.dumps([earliest, list(self.pending)]))
+            store.set(key, "open")
+
+    def _agree(self, position: int) -> tuple[int, frozenset[str]] | None:
+        watchdog = self._watchdog
+        keys = [f"{self._prefix}/{self._round}/{rank}" for rank in range(watchdog.world_size)]
+        while not watchdog.departed:
+            self.answer(watchdog.store, position)
+            if self._answered < self._round:
+                return None
+            if watchdog.store.check(keys):
+                positions, names = zip(*map(json.loads, watchdog.store.multi_get(keys)), strict=True)
+                return max(positions), _NOTHING.union(*names)
+            time.sleep(0.005)
+        return position, frozenset(self.pending)
+
+    def _deliver(self, names: frozenset[str]) -> frozenset[str]:
+        self._attention = False
+        self.pending -= names
+        if self.pending:
+            self._attention = True
+        return names
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Flags, ()

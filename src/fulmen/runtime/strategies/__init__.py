@@ -1,0 +1,1 @@
+"""Strategies: where a module lives, and how its replicas or shards work together."""

@@ -1,0 +1,522 @@
+"""The strategy interface, which is also all that one device needs.
+
+The Trainer and Fabric drive the same classes. A strategy never calls a user's hook and never imports the Trainer.
+"""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+
+from fulmen.runtime import shutdown
+from fulmen.runtime.accelerators import Accelerator
+from fulmen.runtime.checkpoint_io import CheckpointIO, TorchCheckpointIO, WrappingCheckpointIO, load_through
+from fulmen.runtime.flags import Flags
+from fulmen.runtime.precision import Precision, clip_by_norm
+from fulmen.runtime.registry import Registry
+from fulmen.runtime.state import collect_state, load_plain_state_dict, missing_state, plain_state_dict, restore_state
+from fulmen.utilities.apply_func import apply_to_collection, move_data_to_device
+from fulmen.utilities.types import PathLike
+
+
+class _SkipInitialisation(TorchFunctionMode):
+    """Leaves new parameters as the memory was, for a module that a checkpoint will fill."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__module__", None) == "torch.nn.init":
+            return kwargs["tensor"] if "tensor" in kwargs else args[0]
+        return func(*args, **kwargs)
+
+
+def call_through(wrapper: Module, module: Module, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call a method of `module` as if it were the forward of the wrapper around it, which has work to do then."""
+    attributes = vars(module)
+    own_forward = attributes.get("forward")
+
+    def restore() -> None:
+        attributes.pop("forward", None)
+        if own_forward is not None:
+            attributes["forward"] = own_forward
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        restore()  # the method may well call the real forward
+        return method(*args, **kwargs)
+
+    attributes["forward"] = forward
+    try:
+        return wrapper(*args, **kwargs)
+    finally:
+        restore()
+
+
+class Strategy:
+    """Places a module on its devices, runs its steps, and saves and loads its state."""
+
+    # Defaults live on the class, so that a subclass can turn any of them into a property.
+    global_rank: Any = 0
+    local_rank: Any = 0
+    node_rank: Any = 0
+    world_size: Any = 1
+    num_nodes: Any = 1
+    cluster_environment: Any = None
+    distributed_sampler_kwargs: Any = None
+    default_checkpoint_io: type[CheckpointIO] = TorchCheckpointIO
+    collective_count: Any = 0
+    is_distributed: Any = False
+    allows_inference_mode: Any = True
+    is_sharded: Any = False  # whether state dicts need every rank
+    restore_checkpoint_after_setup: Any = False
+    lightning_restore_optimizer: Any = True
+    handles_gradient_accumulation: Any = False
+
+    def __init__(
+        self,
+        accelerator: Accelerator | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
+        precision: Precision | None = None,
+    ) -> None:
+        self.accelerator: Any = accelerator
+        self._checkpoint_io = checkpoint_io
+        self._precision_plugin: Any = precision_plugin or precision
+        self._launcher: Any = None
+        self._lightning_module: Any = None
+        self._model: Any = None
+        self.optimizers: list[Any] = []
+        self.lr_scheduler_configs: list[Any] = []
+        self.flags = Flags()
+
+    @property
+    def launcher(self) -> Any:
+        """What starts the other processes, if anything has to."""
+        return self._launcher
+
+    @property
+    def checkpoint_io(self) -> CheckpointIO:
+        """What reads and writes checkpoint files."""
+        if self._checkpoint_io is None:
+            self._checkpoint_io = self.default_checkpoint_io()
+        elif isinstance(self._checkpoint_io, WrappingCheckpointIO):
+            self._checkpoint_io.checkpoint_io = self.default_checkpoint_io()  # fills only an empty wrapper
+        return self._checkpoint_io
+
+    @checkpoint_io.setter
+    def checkpoint_io(self, io: CheckpointIO) -> None:
+        self._checkpoint_io = io
+
+    @property
+    def precision_plugin(self) -> Precision:
+        """The precision plugin. Fabric's name for it is `precision`."""
+        return self._precision_plugin or Precision()
+
+    @precision_plugin.setter
+    def precision_plugin(self, plugin: Precision) -> None:
+        self._precision_plugin = plugin
+
+    precision = precision_plugin
+
+    @property
+    def root_device(self) -> torch.device:
+        """The device of this process."""
+        raise NotImplementedError(f"{type(self).__name__} must say where it runs: give it a root_device property.")
+
+    @property
+    def parallel_devices(self) -> Any:
+        """The devices in use on this machine."""
+        return [self.root_device]
+
+    @property
+    def is_global_zero(self) -> bool:
+        """Whether this is the first process of the whole job."""
+        return self.global_rank == 0
+
+    @property
+    def lightning_module(self) -> Any:
+        """The Trainer's module, without wrappers."""
+        return self._lightning_module
+
+    @property
+    def model(self) -> Any:
+        """The Trainer's module, inside this strategy's wrapper if it has one."""
+        return self._lightning_module if self._model is None else self._model
+
+    @model.setter
+    def model(self, model: Module | None) -> None:
+        self._model = model
+
+    @classmethod
+    def register_strategies(cls, strategy_registry: Registry) -> None:
+        """Add names for this class to a registry."""
+
+    # Setting up
+
+    def _configure_launcher(self) -> None:
+        """Runs once `resolve` has filled in devices and environment."""
+
+    def setup_environment(self) -> None:
+        """Take the device, and join the other processes."""
+        self.accelerator.setup_device(self.root_device)
+
+    def connect(self, model: Module) -> None:
+        """Attach the Trainer's module."""
+        self._lightning_module = self._model = model
+
+    def setup(self, trainer: Any) -> None:
+        """Cast, move and, for fitting, wrap the Trainer's module and build its optimizers."""
+        self.accelerator.setup(trainer)
+        self.model = self.precision_plugin.convert_module(self.model)
+        self._place_model(fitting=trainer.state.fn == "fit")
+        if trainer.state.fn == "fit":
+            self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
+
+    def _place_model(self, fitting: bool) -> None:
+        self.model_to_device()
+
+    def setup_optimizers(self, trainer: Any) -> None:
+        """Build the Trainer's optimizers and schedulers."""
+        self.optimizers, self.lr_scheduler_configs = trainer._build_optimizers()
+        self._optimizers_to(self.root_device)
+
+    def setup_precision_plugin(self) -> None:
+        """Let the precision plugin replace the module, optimizers or schedulers."""
+        connected = self.precision_plugin.connect(self.model, self.optimizers, self.lr_scheduler_configs)
+        self.model, self.optimizers, self.lr_scheduler_configs = connected
+
+    def model_to_device(self) -> None:
+        """Move the Trainer's module to this process's device."""
+        self.module_to_device(self.model)
+
+    def module_to_device(self, module: Module) -> None:
+        """Move a module to this process's device."""
+        module.to(self.root_device)
+
+    def setup_module(self, module: Module) -> Module:
+        """Wrap or shard a module."""
+        return module
+
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        """Adapt an optimizer to the modules that `setup_module` returns."""
+        return optimizer
+
+    def setup_module_and_optimizers(
+        self, module: Module, optimizers: list[Optimizer], scheduler: Any = None
+    ) -> tuple[Module, list[Optimizer], Any]:
+        """Set up a module together with optimizers that already hold its parameters."""
+        return self.setup_module(module), [self.setup_optimizer(optimizer) for optimizer in optimizers], scheduler
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        """Wrap a loader for this strategy."""
+        return dataloader
+
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        """Move a nested batch."""
+        return move_data_to_device(batch, device or self.root_device)
+
+    @contextlib.contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        """Create tensors on the device and in the precision. `empty_init` skips random initialisation."""
+        skip = _SkipInitialisation() if empty_init else contextlib.nullcontext()
+        with self.root_device, self.precision_plugin.tensor_init_context(), skip:
+            yield
+
+    @contextlib.contextmanager
+    def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        """Create modules on the device and in the precision."""
+        with self.precision_plugin.module_init_context(), Strategy.tensor_init_context(self, empty_init):
+            yield
+
+    def model_sharded_context(self) -> AbstractContextManager:
+        """The context of `configure_model`."""
+        return contextlib.nullcontext()
+
+    def teardown(self) -> None:
+        """Bring the module and the optimizers' state back to the CPU, and release the plugins."""
+        if self.lightning_module is not None and not self.restore_checkpoint_after_setup:
+            self._optimizers_to(torch.device("cpu"))
+            self.lightning_module.cpu()
+        self.precision_plugin.teardown()
+        self.accelerator.teardown()
+        self.checkpoint_io.teardown()
+
+    def _optimizers_to(self, device: torch.device) -> None:
+        if self.root_device.type == "cpu":
+            return
+        for optimizer in self.optimizers:
+            for state in optimizer.state.values():
+                if isinstance(state, dict):
+                    # Optimizers choose for themselves where the step count lives.
+                    moved = {key: value for key, value in state.items() if key != "step"}
+                    state.update(apply_to_collection(moved, Tensor, Tensor.to, device))
+
+    # Steps
+
+    def _step(self, name: str, context: str, args: Any, kwargs: Any) -> Any:
+        module, precision = self._lightning_module, self._precision_plugin
+        if type(precision) is Precision and self._model is module:
+            return getattr(module, name)(*args, **kwargs)
+        with getattr(self.precision_plugin, context)():
+            return self._run_step(name, args, kwargs)
+
+    def _run_step(self, name: str, args: Any, kwargs: Any) -> Any:
+        module, model = self.lightning_module, self.model
+        method = getattr(module, name)
+        return method(*args, **kwargs) if model is module else call_through(model, module, method, args, kwargs)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the module's `training_step` in the precision's context, through the wrapper."""
+        module = self._lightning_module
+        if type(self._precision_plugin) is Precision and self._model is module:
+            return module.training_step(*args, **kwargs)
+        return self._step("training_step", "train_step_context", args, kwargs)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the module's `validation_step` in the precision's context."""
+        return self._step("validation_step", "val_step_context", args, kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the module's `test_step` in the precision's context."""
+        return self._step("test_step", "test_step_context", args, kwargs)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the module's `predict_step` in the precision's context."""
+        return self._step("predict_step", "predict_step_context", args, kwargs)
+
+    def sync_buffers(self) -> None:
+        """Give every rank the first one's buffers, ahead of an evaluation."""
+
+    def no_backward_sync(self, module: Module) -> AbstractContextManager:
+        """Keep the gradients of a set-up module local within the block."""
+        return contextlib.nullcontext()
+
+    def block_backward_sync(self) -> AbstractContextManager:
+        """Keep the gradients of the Trainer's module local within the block."""
+        return self.no_backward_sync(self.model)
+
+    def pre_backward(self, closure_loss: Tensor) -> None:
+        """Runs before the Trainer's backward pass."""
+
+    def backward(self, tensor: Tensor, module: Module | None = None, *args: Any, **kwargs: Any) -> None:
+        """Compute gradients, through the precision plugin."""
+        self.precision_plugin.backward(tensor, module, *args, **kwargs)
+
+    def post_backward(self, closure_loss: Tensor) -> None:
+        """Runs after the Trainer's backward pass."""
+
+    def backward_without_loss(self) -> None:
+        """Take part in this step's gradient exchange without adding a gradient."""
+
+    def sync_gradients(self) -> None:
+        """Average the gradients that were accumulated under `block_backward_sync`."""
+
+    def optimizer_step(
+        self, optimizer: Any, closure: Callable[[], Any] | None = None, model: Module | None = None, **kwargs: Any
+    ) -> Any:
+        """Step an optimizer, through the precision plugin."""
+        precision = self.precision_plugin
+        if not precision.for_fabric:
+            model = self._lightning_module if model is None else model
+            return precision.optimizer_step(optimizer, model=model, closure=closure, **kwargs)
+        if closure is not None:
+            kwargs["closure"] = closure
+        return precision.optimizer_step(optimizer, **kwargs)
+
+    def clip_gradients(self, optimizer: Optimizer, clip_val: float, algorithm: str = "norm") -> None:
+        """Clip by "norm" or by "value", through the precision plugin."""
+        self.precision_plugin.clip_gradients(optimizer, clip_val, algorithm)
+
+    def clip_gradients_norm(
+        self,
+        module: Module,
+        optimizer: Optimizer,
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = True,
+    ) -> Tensor:
+        """Unscale, then clip by norm. Returns the norm before clipping."""
+        self.precision.unscale_gradients(optimizer)
+        return clip_by_norm(self.precision.main_params(optimizer), max_norm, norm_type, error_if_nonfinite)
+
+    def clip_gradients_value(self, module: Module, optimizer: Optimizer, clip_val: float) -> None:
+        """Unscale, then clamp."""
+        self.precision.unscale_gradients(optimizer)
+        self.precision.clip_grad_by_value(optimizer, clip_val)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> Any:
+        """Runs after the module's hook of this name."""
+
+    def on_train_start(self) -> None:
+        """Runs after the module's hook of this name, as do the other start and end hooks."""
+
+    on_train_end = on_validation_start = on_validation_end = post_training_step = on_train_start
+    on_test_start = on_test_end = on_predict_start = on_predict_end = on_train_start
+
+    def on_exception(self, exception: BaseException) -> None:
+        """Runs when this rank's run fails."""
+
+    # Collectives, which one process has no need of
+
+    def barrier(self, name: str | None = None) -> None:
+        """Wait for every rank."""
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        """Rank `src`'s object, on every rank."""
+        return obj
+
+    def exchange(self, obj: Any, tag: str = "exchange") -> list[Any]:
+        """Every rank's picklable object, in rank order. Ranks that give different tags get an error."""
+        return [obj]
+
+    def meet(self, key: str, obj: Any = None, timeout: float = 30) -> list[Any] | None:
+        """Like `exchange` if every rank calls it with this key. If one does not, the callers get None."""
+        return [obj]
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """Combine a tensor over the ranks."""
+        return tensor
+
+    def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """Fabric's name for `reduce`."""
+        return self.reduce(tensor, group, reduce_op)
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        """Every rank's tensor, stacked along a new first dimension. One device adds no dimension."""
+        return tensor
+
+    def gather_ragged(self, tensor: Tensor) -> list[Tensor]:
+        """Every rank's tensor, whatever their shapes, in rank order."""
+        return [tensor]
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        """Whether all ranks say yes; with `all=False`, whether any does."""
+        return decision
+
+    # State
+
+    def get_module_state_dict(self, module: Module) -> dict[str, Any]:
+        """A module's state, with no wrapper's prefix in the keys."""
+        return plain_state_dict(module)
+
+    def load_module_state_dict(self, module: Module, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
+        """Load what `get_module_state_dict` returned, under any strategy."""
+        return load_plain_state_dict(module, state_dict, strict)
+
+    def get_optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        """An optimizer's state."""
+        if hasattr(optimizer, "consolidate_state_dict"):  # ZeRO, which gathers onto rank 0
+            optimizer.consolidate_state_dict()
+            return optimizer.state_dict() if self.is_global_zero else {}
+        return optimizer.state_dict()
+
+    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        """Load what `get_optimizer_state` returned, under any strategy."""
+        optimizer.load_state_dict(state)
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        """The state of the Trainer's module."""
+        return self.get_module_state_dict(self.lightning_module)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        """Restore the Trainer's module from a checkpoint."""
+        self.load_module_state_dict(self.lightning_module, checkpoint["state_dict"], strict)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """The state of one of the Trainer's optimizers."""
+        return self.get_optimizer_state(optimizer)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        """Restore the Trainer's optimizers from a checkpoint."""
+        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            self.load_optimizer_state(optimizer, state)
+
+    def save_checkpoint(
+        self,
+        checkpoint: Any = None,
+        filepath: Any = None,
+        storage_options: Any = None,
+        filter: Mapping[str, Callable[[str, Any], bool]] | None = None,
+        *,
+        path: PathLike | None = None,
+        state: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Write the Trainer's `(checkpoint, filepath)`, or Fabric's `(path, state)` of live objects."""
+        if isinstance(checkpoint, (str, os.PathLike)):
+            path, state = checkpoint, filepath if state is None else state
+        if state is not None:
+            checkpoint, filepath = collect_state(dict(state), self._state_of), path
+            for key, keep in (filter or {}).items():
+                checkpoint[key] = {name: value for name, value in checkpoint[key].items() if keep(name, value)}
+        with shutdown.postponed():
+            self._write(checkpoint, filepath, storage_options)
+
+    def load_checkpoint(
+        self, path: Any = None, state: Any = None, strict: bool = True, weights_only: bool | None = None, **alias: Any
+    ) -> dict[str, Any]:
+        """Read a checkpoint. Given Fabric's `state`, restore that in place and return only the rest."""
+        if isinstance(state, bool):  # the Trainer's form: (checkpoint_path, weights_only)
+            state, weights_only = None, state
+        path = alias["checkpoint_path"] if path is None else path
+        saved = self._read(path, weights_only)
+        if isinstance(state, (Module, Optimizer)):
+            self._restore(state, saved, strict)
+            return {}
+        if not state:
+            return saved
+        if strict and (problems := missing_state(state, saved)):
+            raise KeyError(f"{path} does not fit the state. {' '.join(problems)} Pass strict=False to skip those.")
+        return restore_state(state, saved, functools.partial(self._restore, strict=strict))
+
+    def remove_checkpoint(self, filepath: PathLike) -> None:
+        """Delete a checkpoint, on the first rank."""
+        if self.is_global_zero:
+            self.checkpoint_io.remove_checkpoint(filepath)
+
+    def _write(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any) -> None:
+        if self.is_global_zero:
+            self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
+
+    def _read(self, path: PathLike, weights_only: bool | None) -> dict[str, Any]:
+        return load_through(self.checkpoint_io, path, weights_only=weights_only)
+
+    def _state_of(self, obj: Any) -> Any:
+        if isinstance(obj, Module):
+            return self.get_module_state_dict(obj)
+        return self.get_optimizer_state(obj) if isinstance(obj, Optimizer) else obj.state_dict()
+
+    def _restore(self, obj: Any, saved: Any, strict: bool) -> None:
+        if isinstance(obj, Module):
+            self.load_module_state_dict(obj, saved, strict=strict)
+        elif isinstance(obj, Optimizer):
+            self.load_optimizer_state(obj, saved)
+        else:
+            obj.load_state_dict(saved)
+
+
+class SingleDeviceStrategy(Strategy):
+    """One process on one device."""
+
+    strategy_name = "single_device"
+
+    def __init__(
+        self,
+        device: str | int | torch.device = "cpu",
+        accelerator: Accelerator | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
+        precision: Precision | None = None,
+    ) -> None:
+        super().__init__(accelerator, checkpoint_io, precision_plugin, precision)
+        self._root_device = torch.device(device)
+
+    @property
+    def root_device(self) -> torch.device:
+        return self._root_device

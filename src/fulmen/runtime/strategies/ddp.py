@@ -1,0 +1,4 @@
+from fulmen.runtime.strategies.parallel import ParallelStrategy
+
+
+class DDPStrategy(ParallelStrategy): ...

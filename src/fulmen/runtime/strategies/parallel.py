@@ -1,0 +1,4 @@
+from fulmen.runtime.strategies.base import Strategy
+
+
+class ParallelStrategy(Strategy): ...
