@@ -1,0 +1,195 @@
+"""Where and how a checkpoint dictionary is stored. The strategy decides who calls these."""
+
+import copy
+import inspect
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from fulmen.utilities import files, serialization
+from fulmen.utilities.files import AnyPath
+from fulmen.utilities.rank_zero import log
+
+
+class CheckpointIO(ABC):
+    """Stores checkpoints. Subclass it, and pass an instance in `plugins`, to use another format or place."""
+
+    @abstractmethod
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: AnyPath, storage_options: Any = None) -> None:
+        """Store `checkpoint` at `path`."""
+
+    @abstractmethod
+    def load_checkpoint(
+        self, path: AnyPath, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        """Return the checkpoint at `path`."""
+
+    @abstractmethod
+    def remove_checkpoint(self, path: AnyPath) -> None:
+        """Delete the checkpoint at `path`."""
+
+    def teardown(self) -> None:  # noqa: B027
+        """Finish pending work. Called at the end of each run."""
+
+
+def _keep_on_cpu(storage: Any, location: str) -> Any:
+    return storage
+
+
+def load_through(io: CheckpointIO, path: AnyPath, **options: Any) -> dict[str, Any]:
+    """Call `io.load_checkpoint` without the options left at None, which older subclasses do not take."""
+    parameters = inspect.signature(io.load_checkpoint).parameters
+    given = {name: value for name, value in options.items() if value is not None}
+    if "weights_only" not in parameters and not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        if given.pop("weights_only", False):
+            raise TypeError(f"{type(io).__name__}.load_checkpoint takes no `weights_only`, so it cannot be True.")
+    return io.load_checkpoint(path, **given)
+
+
+class TorchCheckpointIO(CheckpointIO):
+    """The default: one file in `torch.save`'s format, on any filesystem that fsspec knows."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: AnyPath, storage_options: Any = None) -> None:
+        """Write the file whole, or leave what was there."""
+        if storage_options is not None:
+            raise TypeError(
+                f"{type(self).__name__} has no use for `storage_options={storage_options!r}`."
+                " Pass a CheckpointIO of your own that reads it."
+            )
+        serialization.save(checkpoint, path)
+
+    def load_checkpoint(
+        self, path: AnyPath, map_location: Any = _keep_on_cpu, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        """Verify and read the file, with its tensors on the CPU unless `map_location` says otherwise."""
+        if not str(path).startswith(("http://", "https://")) and not files.exists(path):
+            raise FileNotFoundError(f"There is no checkpoint at {str(path)!r}.")
+        return serialization.load(path, map_location, weights_only)
+
+    def remove_checkpoint(self, path: AnyPath) -> None:
+        """Delete the file, if it is there."""
+        files.remove(path)
+
+
+class WrappingCheckpointIO(CheckpointIO):
+    """Passes every call to another `CheckpointIO`, which the strategy fills in if it is left as None."""
+
+    def __init__(self, checkpoint_io: CheckpointIO | None = None) -> None:
+        self._checkpoint_io = checkpoint_io
+
+    @property
+    def checkpoint_io(self) -> CheckpointIO | None:
+        """The wrapped plugin. Assigning supplies the innermost one, and never replaces one that is set."""
+        return self._checkpoint_io
+
+    @checkpoint_io.setter
+    def checkpoint_io(self, checkpoint_io: CheckpointIO) -> None:
+        if self._checkpoint_io is None:
+            self._checkpoint_io = checkpoint_io
+        elif isinstance(self._checkpoint_io, WrappingCheckpointIO):
+            self._checkpoint_io.checkpoint_io = checkpoint_io
+
+    @property
+    def _inner(self) -> CheckpointIO:
+        return self._checkpoint_io or TorchCheckpointIO()
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        self._inner.save_checkpoint(*args, **kwargs)
+
+    def load_checkpoint(self, path: AnyPath, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return self._inner.load_checkpoint(path, *args, **kwargs) if args else load_through(self._inner, path, **kwargs)
+
+    def remove_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        self._inner.remove_checkpoint(*args, **kwargs)
+
+    def teardown(self) -> None:
+        self._inner.teardown()
+
+
+class AsyncCheckpointIO(WrappingCheckpointIO):
+    """Writes in a background thread, from a copy in host memory, while training goes on.
+
+    At most two copies exist: a third save waits for the first. Removals queue behind the saves, and are dropped if
+    one of those fails. A failure is raised by the next call.
+    """
+
+    _MAX_SNAPSHOTS = 2
+
+    def __init__(self, checkpoint_io: CheckpointIO | None = None) -> None:
+        super().__init__(checkpoint_io)
+        self._executor: ThreadPoolExecutor | None = None
+        self._saves: deque[Future[None]] = deque()
+        self._error: BaseException | None = None
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        """Copy `checkpoint` and queue its write."""
+        while len(self._saves) >= self._MAX_SNAPSHOTS:
+            self._saves.popleft().result()
+        self._raise_failure()
+        self._saves.append(self._submit(self._inner.save_checkpoint, _snapshot(checkpoint, {}), *args, **kwargs))
+
+    def remove_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """Queue the removal, so that it follows the write of the checkpoint that replaces this one."""
+        self._raise_failure()
+        self._submit(self._inner.remove_checkpoint, *args, **kwargs)
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Wait for the queue, then load."""
+        self.wait()
+        return super().load_checkpoint(*args, **kwargs)
+
+    def wait(self) -> None:
+        """Return once everything queued is stored, or raise what went wrong."""
+        if self._executor is not None:
+            self._executor.shutdown()
+        self._executor = None  # no idle thread is left to be lost in a fork
+        self._saves.clear()
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+
+    def teardown(self) -> None:
+        self.wait()
+        super().teardown()
+
+    def _raise_failure(self) -> None:
+        if self._error is not None:
+            self.wait()
+
+    def _submit(self, job: Callable[..., None], *args: Any, **kwargs: Any) -> Future[None]:
+        def run() -> None:
+            try:
+                if self._error is None:
+                    job(*args, **kwargs)
+            except BaseException as error:
+                self._error = error
+                log.error(f"A checkpoint could not be stored in the background: {error}")  # there may be no next call
+
+        self._executor = self._executor or ThreadPoolExecutor(1, "fulmen-checkpoint")
+        return self._executor.submit(run)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_executor": None, "_saves": deque(), "_error": None}
+
+
+def _snapshot(value: Any, memo: dict[Any, Any]) -> Any:
+    """Copy `value` deeply with its tensors in host memory. Tensors that are one view of one storage stay one."""
+    if type(value) is torch.Tensor and value.layout is torch.strided and value.device.type not in ("cpu", "meta"):
+        key = (value.device, value.data_ptr() or id(value), value.dtype, value.shape, value.stride())
+        if key not in memo:
+            memo[key] = value.detach().cpu()
+        return memo[key]
+    if isinstance(value, torch.Tensor) and not value.is_leaf:  # deepcopy refuses these
+        memo.setdefault("alive", []).append(value := value.detach())  # or its id could be reused in the memo
+    if isinstance(value, dict):
+        duplicate = copy.copy(value)  # keeps the type, and a state dict's `_metadata`
+        for name, item in value.items():
+            duplicate[name] = _snapshot(item, memo)
+        return duplicate
+    if type(value) in (list, tuple):
+        return type(value)(_snapshot(item, memo) for item in value)
+    return copy.deepcopy(value, memo)

@@ -1,0 +1,207 @@
+"""Local and remote files behind one set of functions. Local paths never import fsspec, which is slow to load."""
+
+import contextlib
+import os
+import re
+import shutil
+import socket
+import time
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any
+
+AnyPath = str | os.PathLike[str]
+
+_HOST = f"{zlib.crc32(socket.gethostname().encode()):08x}"
+_TEMPORARY_NAME = re.compile(r"\.fulmen-([0-9a-f]{8})-(\d{1,9})-[0-9a-f]+\.tmp")
+_ABANDONED_AFTER_SECONDS = 3600
+# An upload to these becomes visible only when it is committed, and a rename there is a copy.
+_OBJECT_STORES = ("s3://", "s3a://", "gs://", "gcs://")
+_writes_until_sweep: dict[str, int] = {}
+
+
+def get_filesystem(path: AnyPath, **kwargs: Any) -> Any:
+    """Return the fsspec filesystem that holds `path`."""
+    from fsspec.core import url_to_fs
+
+    return url_to_fs(str(path), **kwargs)[0]
+
+
+def is_local(path: AnyPath) -> bool:
+    """Tell whether `path` is on this machine's own filesystem."""
+    return "://" not in str(path) or str(path).startswith(("file://", "local://"))
+
+
+def local_path(path: AnyPath) -> str:
+    """Return a local `path` in the form that `open` takes: no `file://`, and `~` expanded."""
+    return os.path.expanduser(str(path).removeprefix("file://").removeprefix("local://"))
+
+
+def exists(path: AnyPath) -> bool:
+    """Tell whether a file or folder is at `path`."""
+    return os.path.exists(local_path(path)) if is_local(path) else get_filesystem(path).exists(str(path))
+
+
+def is_dir(path: AnyPath) -> bool:
+    """Tell whether a folder is at `path`."""
+    return os.path.isdir(local_path(path)) if is_local(path) else get_filesystem(path).isdir(str(path))
+
+
+def listdir(path: AnyPath) -> list[str]:
+    """Return the sorted names in a folder, or none if there is no such folder."""
+    try:
+        if is_local(path):
+            return sorted(os.listdir(local_path(path)))
+        filesystem = get_filesystem(path)
+        filesystem.invalidate_cache(str(path))
+        return sorted(name.rstrip("/").rpartition("/")[2] for name in filesystem.ls(str(path), detail=False))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def makedirs(path: AnyPath) -> None:
+    """Create a folder and its parents, unless they exist."""
+    if is_local(path):
+        os.makedirs(local_path(path) or ".", exist_ok=True)
+    elif not str(path).startswith(_OBJECT_STORES):  # these have no folders
+        get_filesystem(path).makedirs(str(path), exist_ok=True)
+
+
+def remove(path: AnyPath) -> None:
+    """Remove a file, a link or a whole folder, if it is there."""
+    with contextlib.suppress(FileNotFoundError):
+        if not is_local(path):
+            _remove_remote(get_filesystem(path), str(path))
+        elif is_dir(path) and not os.path.islink(local_path(path)):
+            shutil.rmtree(local_path(path))
+        else:
+            os.remove(local_path(path))
+
+
+def _remove_remote(filesystem: Any, path: str) -> None:
+    """fsspec's `rm` would read the brackets of `loss=[1].ckpt` as a pattern, and remove another file."""
+    if not filesystem.isdir(path):
+        filesystem.rm_file(path)
+        return
+    for name in filesystem.ls(path, detail=False):
+        _remove_remote(filesystem, name)
+    with contextlib.suppress(OSError):  # in an object store, a folder goes with its last file
+        filesystem.rmdir(path)
+
+
+def modified(path: AnyPath) -> float:
+    """Return when `path` was last written, in seconds since the epoch."""
+    if is_local(path):
+        return os.path.getmtime(local_path(path))
+    return get_filesystem(path).modified(str(path)).timestamp()
+
+
+def open_file(path: AnyPath, mode: str = "rb", **kwargs: Any) -> IO[Any]:
+    """Open a local or remote file, with the arguments of `open`."""
+    if is_local(path):
+        return open(local_path(path), mode, **kwargs)
+    return get_filesystem(path).open(str(path), mode, **kwargs)
+
+
+@contextlib.contextmanager
+def atomic_write(path: AnyPath) -> Iterator[IO[bytes]]:
+    """Give a binary file that replaces `path` whole when the block ends, or not at all. Missing folders are made.
+
+    A failure is raised as an `OSError` with the system's reason and `path` as its file name.
+    """
+    try:
+        makedirs(os.path.dirname(str(path)))
+        if is_local(path):
+            yield from _write_local(local_path(path))
+        elif str(path).startswith(_OBJECT_STORES):
+            yield from _upload(str(path))
+        else:
+            yield from _write_remote(str(path))
+    except OSError as error:
+        if error.errno is None:
+            raise type(error)(f"Could not write {str(path)!r}: {error}") from error
+        raise OSError(error.errno, error.strerror, str(path)) from error
+
+
+def _write_local(path: str) -> Iterator[IO[bytes]]:
+    if os.path.exists(path) and not os.path.isfile(path):  # a device or a pipe must not be renamed over
+        with open(path, "wb") as file:
+            yield file
+        return
+    with _temporary_beside(path) as temporary:
+        with open(temporary, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    sync_folder(os.path.dirname(path))
+
+
+def _write_remote(path: str) -> Iterator[IO[bytes]]:
+    filesystem = get_filesystem(path)
+    with _temporary_beside(path) as temporary:
+        with filesystem.open(temporary, "wb") as file:
+            yield file
+        if re.search(r"[*?[]", temporary):  # `mv` would read it as a pattern
+            filesystem.cp_file(temporary, path)
+            filesystem.rm_file(temporary)
+        else:
+            filesystem.mv(temporary, path)
+
+
+def _upload(path: str) -> Iterator[IO[bytes]]:
+    file = get_filesystem(path).open(path, "wb", autocommit=False)
+    try:
+        with file:
+            yield file
+    except BaseException:
+        file.discard()
+        raise
+    file.commit()
+
+
+def sync_folder(folder: AnyPath) -> None:
+    """Make the renames in a local folder survive a power cut, where the filesystem offers that."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(local_path(folder) or ".", os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _temporary_beside(path: str) -> Iterator[str]:
+    folder = os.path.dirname(path) or "."
+    _sweep(folder)
+    temporary = f"{folder}/.fulmen-{_HOST}-{os.getpid()}-{os.urandom(4).hex()}.tmp"
+    try:
+        yield temporary
+    except BaseException:
+        with contextlib.suppress(OSError):
+            remove(temporary)
+        raise
+
+
+def _sweep(folder: str) -> None:
+    """Remove the temporary files of dead writers."""
+    if _writes_until_sweep.get(folder):
+        _writes_until_sweep[folder] -= 1
+        return
+    with contextlib.suppress(OSError, NotImplementedError):
+        names = listdir(folder)
+        if len(names) >= 100:  # list a crowded folder less often, so that a write's cost does not grow with it
+            _writes_until_sweep[folder] = len(names) // 100
+        for match in filter(None, map(_TEMPORARY_NAME.fullmatch, names)):
+            path = f"{folder}/{match[0]}"
+            if _is_dead(match[1], int(match[2])) or time.time() - modified(path) > _ABANDONED_AFTER_SECONDS:
+                remove(path)
+
+
+def _is_dead(host: str, pid: int) -> bool:
+    if host == _HOST and os.name == "posix":
+        try:
+            os.kill(pid, 0)
+        except OSError as error:
+            return isinstance(error, ProcessLookupError)
+    return False

@@ -1,0 +1,303 @@
+"""The pickle dialect of checkpoints: Lightning's class paths on disk, and a reader that runs no code from the file."""
+
+import collections
+import enum
+import importlib
+import io
+import os
+import pickle
+import sys
+import types
+from collections.abc import Callable
+from typing import IO, Any, ClassVar
+
+import torch
+from torch import _weights_only_unpickler
+
+from fulmen.compat import paths
+from fulmen.utilities.parsing import AttributeDict
+
+_PATH_CLASSES = "Path PosixPath WindowsPath PurePath PurePosixPath PureWindowsPath"
+# Whatever a file passes to these, they only build a value.
+_ORDINARY = {
+    "_collections": "deque",
+    "argparse": "Namespace",
+    "builtins": "Ellipsis bool bytes dict float frozenset int list range slice str tuple",
+    "collections": "defaultdict deque",
+    "datetime": "date datetime time timedelta timezone",
+    "decimal": "Decimal",
+    "fractions": "Fraction",
+    "jsonargparse._namespace": "Namespace",
+    "numpy": "dtype bool bool_ complex64 complex128 float16 float32 float64 int8 int16 int32 int64 uint8",
+    "omegaconf.base": "ContainerMetadata Metadata",
+    "omegaconf.dictconfig": "DictConfig",
+    "omegaconf.listconfig": "ListConfig",
+    "omegaconf.nodes": "AnyNode BooleanNode BytesNode FloatNode IntegerNode PathNode StringNode",
+    "omegaconf.tupleconfig": "TupleConfig",
+    "pathlib": _PATH_CLASSES,
+    "torch.torch_version": "TorchVersion",
+    "types": "SimpleNamespace",
+    "typing": "Any Dict List Tuple",
+}
+_FOREIGN_PATH = "PosixPath" if os.name == "nt" else "WindowsPath"
+
+
+class Unloaded(str):
+    """The name of a class or function in a file, standing in for something that was not imported or run."""
+
+
+class RefusedError(pickle.UnpicklingError):
+    """The file needs more than the safe reader does. The argument says what."""
+
+
+class Pickler(pickle.Pickler):
+    """Writes our classes under Lightning's paths, so that the file opens in either framework."""
+
+    def __init__(self, file: io.BytesIO, protocol: int) -> None:
+        super().__init__(file, protocol)
+        self._file = file
+
+    def dump(self, obj: Any) -> None:
+        super().dump(obj)
+        data = self._file.getvalue()
+        if b"cfulmen." not in data:
+            return
+        import pickletools
+
+        # Renaming afterwards keeps the fast C pickler, which refuses a path that it cannot import.
+        self._file.seek(0)
+        copied = 0
+        for opcode, argument, position in pickletools.genops(data):
+            if opcode.name == "GLOBAL" and position and (path := paths.lightning_path(*str(argument).split())):
+                self._file.write(data[copied:position] + "c{}\n{}\n".format(*path).encode())
+                copied = position + len(f"c{argument}\n")
+        self._file.write(data[copied:])
+        self._file.truncate()
+
+
+class TrustingUnpickler(pickle.Unpickler):
+    """Plain pickle, except that Lightning's classes become ours, whether or not Lightning is installed."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return _lightning_global(module, name) or super().find_class(module, name)
+
+
+class SafeUnpickler(pickle._Unpickler):
+    """Reads what `torch.load(weights_only=True)` reads, and ordinary values too.
+
+    A file may call only listed constructors, and may change only the objects that those calls returned.
+    """
+
+    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)
+    stack: list[Any]
+    metastack: list[list[Any]]
+    pop_mark: Callable[[], list[Any]]
+
+    def __init__(self, file: IO[bytes], **kwargs: Any) -> None:
+        super().__init__(file, **kwargs)
+        self._trusted = _weights_only_unpickler._get_allowed_globals()
+        self._trusted = self._trusted | _weights_only_unpickler._get_user_allowed_globals()
+        self._callable: dict[int, Any] = {}
+        self._built: dict[int, Any] = {}
+        self._unloaded: list[Unloaded] = []
+        self._config_states: list[tuple[Any, dict[str, Any]]] = []
+
+    def refuse(self, what: str) -> Unloaded:
+        raise RefusedError(what)
+
+    def load(self) -> Any:
+        result = super().load()
+        # Before Lightning 1.5 a callback's state was keyed by its class. The name is all that is needed of it.
+        keys = result.get("callbacks") if isinstance(result, dict) else None
+        for name in self._unloaded:
+            if not (isinstance(keys, dict) and name in keys):
+                self.refuse(name)
+        # OmegaConf containers get their contents last, because reading from one can call a registered resolver.
+        for node, state in self._config_states:
+            vars(node).update(state, _flags_cache=None)
+        return result
+
+    def find_class(self, module: str, name: str) -> Any:
+        module, name = torch._utils.NAME_MAPPING.get((module, name), (module, name))
+        module = torch._utils.IMPORT_MAPPING.get(module, module).replace("pathlib._local", "pathlib")
+        found = self._find(module, name)
+        if found is None:
+            self._unloaded.append(Unloaded(f"{module}.{name}"))
+            return self._unloaded[-1]
+        self._callable[id(found)] = found
+        return found
+
+    def _find(self, module: str, name: str) -> Any:
+        path = f"{module}.{name}"
+        if path in _STAND_INS:
+            return _STAND_INS[path]
+        if path in self._trusted:
+            return self._trusted[path]
+        if name in _ORDINARY.get(module, "").split():
+            name = f"Pure{name}" if name == _FOREIGN_PATH else name
+            try:
+                return getattr(importlib.import_module(module), name)
+            except (ImportError, AttributeError):
+                return None
+        if name in _RETIRED and paths.split(module):
+            return _RETIRED[name]
+        found = _lightning_global(module, name) or _already_imported(module, name)
+        is_enum = isinstance(found, enum.EnumMeta) and found.__members__
+        return found if is_enum or found is AttributeDict or any(found is x for x in self._trusted.values()) else None
+
+    def _call(self, function: Any, arguments: Any, *, only_new: bool) -> Any:
+        if isinstance(function, Unloaded):
+            return self.refuse(function)
+        if id(function) not in self._callable or type(arguments) is not tuple:
+            return self.refuse(f"a call of a {type(function).__name__} object")
+        if isinstance(function, enum.EnumMeta):
+            member = _enum_member(function, *arguments)
+            return self.refuse(f"a value that {function.__name__} has no member for") if member is None else member
+        if unloaded := [argument for argument in arguments if isinstance(argument, Unloaded)]:
+            return self.refuse(unloaded[0])
+        # These call their first argument.
+        calls_back = function in (torch._tensor._rebuild_from_type_v2, collections.defaultdict) and arguments
+        if calls_back and (isinstance(arguments[0], enum.EnumMeta) or arguments[0] in _NEEDS_CHECKS):
+            return self.refuse(f"an indirect call of {arguments[0]}")
+        if function is _enum_member_by_name and not isinstance(arguments[0], enum.EnumMeta):
+            return self.refuse("builtins.getattr")
+        built = function.__new__(function, *arguments) if only_new else function(*arguments)
+        if id(built) not in self._callable and not isinstance(built, enum.Enum):
+            self._built[id(built)] = built
+        return built
+
+    def load_reduce(self) -> None:
+        arguments = self.stack.pop()
+        self.stack[-1] = self._call(self.stack[-1], arguments, only_new=False)
+
+    def load_newobj(self) -> None:
+        arguments = self.stack.pop()
+        self.stack[-1] = self._call(self.stack[-1], arguments, only_new=True)
+
+    def load_build(self) -> None:
+        target, state = self.stack[-2:]
+        package = type(target).__module__.partition(".")[0]
+        if id(target) not in self._built or (package == "numpy" and not _is_plain_numpy_state(target, state)):
+            self.stack.pop()
+            self.refuse(f"a change to a {type(target).__name__} object")
+        elif package == "omegaconf" and hasattr(type(target), "__setstate__") and type(state) is dict:
+            self._config_states.append((target, self.stack.pop()))
+        elif package == "omegaconf" and type(state) is not dict:
+            self.refuse(f"a change to a {type(self.stack.pop()).__name__} object")
+        else:
+            pickle._Unpickler.dispatch[pickle.BUILD[0]](self)
+
+    def load_binpersid(self) -> None:
+        key = self.stack[-1]
+        if type(key) is not tuple or key[0] not in ("storage", b"storage"):
+            raise RefusedError("a whole pickled module")
+        pickle._Unpickler.dispatch[pickle.BINPERSID[0]](self)
+
+    def load_items(self, opcode: bytes, count: int | None) -> None:
+        """Add the top `count` values, or all since the last mark, to the container beneath them."""
+        target = self.metastack[-1][-1] if count is None else self.stack[-count - 1]
+        if isinstance(target, (dict, list, set, collections.deque)):
+            pickle._Unpickler.dispatch[opcode[0]](self)
+            return
+        self.refuse(f"a change to a {type(target).__name__} object")
+        if count is None:
+            self.pop_mark()
+        else:
+            del self.stack[-count:]
+
+    def load_unusual(self) -> None:
+        raise RefusedError("a pickle instruction that torch.save does not write")
+
+    dispatch[pickle.REDUCE[0]] = load_reduce
+    dispatch[pickle.NEWOBJ[0]] = load_newobj
+    dispatch[pickle.BUILD[0]] = load_build
+    dispatch[pickle.BINPERSID[0]] = load_binpersid
+    dispatch[pickle.APPEND[0]] = lambda self: self.load_items(pickle.APPEND, 1)
+    dispatch[pickle.SETITEM[0]] = lambda self: self.load_items(pickle.SETITEM, 2)
+    dispatch[pickle.APPENDS[0]] = lambda self: self.load_items(pickle.APPENDS, None)
+    dispatch[pickle.SETITEMS[0]] = lambda self: self.load_items(pickle.SETITEMS, None)
+    dispatch[pickle.ADDITEMS[0]] = lambda self: self.load_items(pickle.ADDITEMS, None)
+    dispatch.update(
+        dict.fromkeys(
+            pickle.INST + pickle.OBJ + pickle.NEWOBJ_EX + pickle.PERSID + pickle.EXT1 + pickle.EXT2 + pickle.EXT4,
+            load_unusual,
+        )
+    )
+
+
+class SkippingUnpickler(SafeUnpickler):
+    """Leaves an `Unloaded` name wherever the safe reader would stop, to look inside any file."""
+
+    def refuse(self, what: str) -> Unloaded:
+        return Unloaded(what)
+
+
+def as_pickle_module(unpickler: type = TrustingUnpickler) -> Any:
+    """Wrap our classes as the `pickle_module` that `torch.save` and `torch.load` take."""
+    return types.SimpleNamespace(
+        __name__=__name__,
+        Pickler=Pickler,
+        Unpickler=unpickler,
+        load=lambda file, **kwargs: unpickler(file, **kwargs).load(),
+    )
+
+
+def _lightning_global(module: str, name: str) -> Any:
+    where = paths.split(module)
+    if where is None:
+        return None
+    row = paths.find(where, name)
+    return _RETIRED.get(name) if row is None else row.load()
+
+
+def _already_imported(module: str, name: str) -> Any:
+    """Look a name up in plain dictionaries only: an import, or a module's `__getattr__`, would run code."""
+    found = sys.modules.get(module)
+    for part in name.split("."):
+        found = vars(found).get(part) if isinstance(found, (type, types.ModuleType)) else None
+    return found
+
+
+def _enum_member(cls: Any, value: Any) -> Any:
+    """Find a member without calling the class, which would run the user's `_missing_`."""
+    for member in cls.__members__.values():
+        if member._value_ == value:
+            return member
+    if issubclass(cls, enum.Flag) and type(value) is int:
+        return vars(enum.Flag)["_missing_"].__func__(cls, value)
+    return None
+
+
+def _enum_member_by_name(cls: Any, name: str) -> Any:
+    """Stands in for `getattr`, which is how some Python versions pickle members and nested classes."""
+    return cls.__members__[name]
+
+
+def _empty_array(*_: Any) -> Any:
+    return importlib.import_module("numpy").empty(0)
+
+
+def _numpy_scalar(dtype: Any, data: bytes) -> Any:
+    numpy = importlib.import_module("numpy")
+    return numpy.frombuffer(data, dtype)[0] if data else dtype.type()
+
+
+def _is_plain_numpy_state(target: Any, state: Any) -> bool:
+    """A dtype's state may set its byte order and time unit. Its fields and flags could turn bytes into pointers."""
+    numpy = sys.modules["numpy"]
+    if isinstance(target, numpy.dtype):
+        return not target.isbuiltin and type(state) is tuple and state[2:8] == target.__reduce__()[2][2:8]
+    return type(target) is numpy.ndarray and type(state) is tuple and target.size == 0
+
+
+_STAND_INS: dict[str, Any] = {
+    "builtins.getattr": _enum_member_by_name,
+    "numpy.ndarray": _empty_array,
+    "numpy.core.multiarray._reconstruct": _empty_array,
+    "numpy._core.multiarray._reconstruct": _empty_array,
+    "numpy.core.multiarray.scalar": _numpy_scalar,
+    "numpy._core.multiarray.scalar": _numpy_scalar,
+}
+# Things that early Lightning versions left in checkpoints, and that mean nothing today.
+_RETIRED: dict[str, Any] = {"_gpus_arg_default": str, "_FaultTolerantMode": str}
+_NEEDS_CHECKS = (torch._tensor._rebuild_from_type_v2, collections.defaultdict, _enum_member_by_name)
