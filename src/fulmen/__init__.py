@@ -1,0 +1,60 @@
+"""A PyTorch training framework that runs Lightning code unchanged.
+
+Every name loads on first use, so that `fulmen run` can start a program without importing torch first.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fulmen import accelerators, callbacks, loggers, plugins, profilers, strategies, tuner, utilities
+    from fulmen.compat import alias
+    from fulmen.core.callback import Callback
+    from fulmen.core.datamodule import LightningDataModule
+    from fulmen.core.module import LightningModule
+    from fulmen.fabric.fabric import Fabric
+    from fulmen.trainer.trainer import Trainer
+    from fulmen.utilities.seed import seed_everything
+
+__version__ = "0.1.0"
+__all__ = [
+    "Callback",
+    "Fabric",
+    "LightningDataModule",
+    "LightningModule",
+    "Trainer",
+    "accelerators",
+    "alias",
+    "callbacks",
+    "loggers",
+    "plugins",
+    "profilers",
+    "seed_everything",
+    "strategies",
+    "tuner",
+    "utilities",
+]
+
+_HOMES = {
+    "Callback": "core.callback",
+    "Fabric": "fabric.fabric",
+    "LightningDataModule": "core.datamodule",
+    "LightningModule": "core.module",
+    "Trainer": "trainer.trainer",
+    "alias": "compat",
+    "seed_everything": "utilities.seed",
+}
+_SUBMODULES = {*__all__, "cli", "core", "data", "demos", "fabric", "pytorch", "trainer"} - set(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES, *_SUBMODULES})

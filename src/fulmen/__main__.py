@@ -1,0 +1,28 @@
+"""The `fulmen` command."""
+
+import importlib
+import sys
+
+USAGE = """usage: fulmen COMMAND ...
+
+commands:
+  run      run a Python program, with Lightning's packages resolving to fulmen
+  inspect  show what a checkpoint holds, without running code from it
+
+`fulmen COMMAND --help` tells more. `fulmen --version` prints the version."""
+
+
+def main() -> int:
+    """Run the command in `sys.argv`, and return its exit status."""
+    command, *arguments = sys.argv[1:] or [""]
+    if command in ("run", "inspect"):
+        return importlib.import_module(f"fulmen.command.{command}").main(arguments)
+    if command in ("-h", "--help", "--version"):
+        print(f"fulmen {sys.modules['fulmen'].__version__}" if command == "--version" else USAGE)
+        return 0
+    print(f"fulmen: {command!r} is not a command.\n\n{USAGE}" if command else USAGE, file=sys.stderr)
+    return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""The subcommands of `fulmen`. Each module has `main(arguments) -> exit status`."""

@@ -1,0 +1,55 @@
+"""The import alias: `lightning`, `pytorch_lightning` and `lightning_fabric` resolve to fulmen.
+
+`paths.txt` maps Lightning's import paths to our modules, and `finder` serves them. The stubs, first on `PYTHONPATH`,
+bring the finder into child processes, and their `dist-info` folders answer questions about the installed version.
+The other modules here hold names that exist only for compatibility.
+"""
+
+import os
+import sys
+
+ROOTS = ("pytorch_lightning", "lightning", "lightning_fabric")
+DIALECTS = ("2", "1.9")
+_STUBS = os.path.join(os.path.dirname(__file__), "stubs")
+
+
+def alias(dialect: str | None = None) -> None:
+    """Make Lightning's packages resolve to fulmen, in this process and in its Python children.
+
+    Call it before anything imports Lightning. `dialect` is "2" or "1.9". It defaults to `FULMEN_DIALECT`, then to the
+    version of an installed Lightning, then to "2".
+    """
+    from fulmen.compat import finder
+
+    for root in ROOTS:
+        if sys.modules.get(root) is not None and not isinstance(sys.modules[root], finder.AliasModule):
+            raise RuntimeError(
+                f"The real `{root}` is already imported, and its classes do not mix with fulmen's. Call"
+                " `fulmen.alias()` before the first import of it, or start the program with `fulmen run`."
+            )
+    sys.path[:] = _with_stubs(sys.path, export_alias(dialect))
+    finder.install(ROOTS)
+
+
+def export_alias(dialect: str | None) -> str:
+    """Turn the alias on for the processes that this one starts, and return the dialect."""
+    dialect = str(dialect or os.environ.get("FULMEN_DIALECT") or _installed_dialect())
+    if dialect not in DIALECTS:
+        raise ValueError(f"{dialect!r} is not a dialect. Choose '2' or '1.9'.")
+    inherited = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
+    os.environ.update(FULMEN_DIALECT=dialect, PYTHONPATH=os.pathsep.join(_with_stubs(inherited, dialect)))
+    return dialect
+
+
+def _with_stubs(entries: list[str], dialect: str) -> list[str]:
+    others = [entry for entry in entries if not str(entry).startswith(_STUBS)]
+    return [os.path.join(_STUBS, "roots"), os.path.join(_STUBS, dialect), *others]
+
+
+def _installed_dialect() -> str:
+    from importlib import metadata
+
+    for root in ROOTS:
+        for distribution in metadata.distributions(name=root):
+            return "1.9" if distribution.version.startswith(("0.", "1.")) else "2"
+    return "2"

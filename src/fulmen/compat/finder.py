@@ -1,0 +1,122 @@
+"""Serves Lightning's modules from the table. They hold no code: each name is fetched from fulmen on first use."""
+
+import importlib
+import importlib.util
+import os
+import sys
+import types
+from collections.abc import Iterable
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+from fulmen.compat import ROOTS, paths
+
+_served_roots: set[str] = set()
+_renamed_modules: set[str] = set()
+_own_module_of: dict[type, str] = {}
+
+
+class AliasModule(types.ModuleType):
+    """One of Lightning's modules. Each is a package, so that a failed `from ... import` reaches the finder."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__all__":
+            rows = paths.exports(paths.split(self.__name__) or "").values()
+            current = [row for row in rows if not row.only_in_1_9 or os.environ.get("FULMEN_DIALECT") == "1.9"]
+            return [row.name for row in current if not row.name.startswith("_")]
+        value = attribute(self.__name__, name)
+        setattr(self, name, value)
+        return value
+
+    def __dir__(self) -> list[str]:
+        return sorted({*vars(self), *self.__all__})
+
+
+class _Finder:
+    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if not any(f"{fullname}.".startswith(f"{root}.") for root in _served_roots):
+            return None
+        if paths.split(fullname) in paths.table():
+            # Our own modules in `fulmen.fabric` come first.
+            return importlib.machinery.PathFinder.find_spec(fullname, path or []) or _spec(fullname)
+        # `importlib.util.find_spec` is a question, and expects None where an import deserves an explanation.
+        if fullname.startswith("fulmen.fabric") or sys._getframe(2).f_globals["__name__"] == "importlib.util":
+            return None
+        raise ModuleNotFoundError(_lacking(*fullname.rsplit(".", 1)))
+
+    def create_module(self, spec: ModuleSpec) -> AliasModule:
+        return AliasModule(spec.name, "One of Lightning's modules, provided by fulmen.")
+
+    def exec_module(self, module: AliasModule) -> None:
+        if module.__name__ in ROOTS:
+            _rename_classes(again=True)
+        if paths.split(module.__name__) == "pytorch":  # programs fetch this one from `sys.modules`
+            importlib.import_module(f"{module.__name__}.utilities.rank_zero")
+
+
+_finder = _Finder()
+
+
+def install(roots: Iterable[str]) -> None:
+    """Serve these packages and all modules under them."""
+    _served_roots.update(roots)
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
+
+
+def take_over(root: str) -> None:
+    """Replace the stub module that is being imported as `root`."""
+    install(ROOTS if root in ROOTS else [root])
+    module = sys.modules[root] = importlib.util.module_from_spec(_spec(root))
+    _finder.exec_module(module)  # type: ignore[arg-type]
+
+
+def attribute(module: str, name: str) -> Any:
+    """Return what Lightning has as `name` in `module`: a submodule, or one of our objects."""
+    place = paths.split(module) or ""
+    if f"{place}.{name}".strip(".") in paths.table():
+        return importlib.import_module(f"{module}.{name}")
+    if name == "__version__" and "." not in place:
+        return importlib.import_module("fulmen.utilities.dialect").current_dialect().lightning_version
+    row = paths.find(place, name)
+    if row is None:
+        raise AttributeError(_lacking(module, name) if name[:2] != "__" else name)
+    value = row.load()
+    _rename_classes()
+    return value
+
+
+def _spec(name: str) -> ModuleSpec:
+    return ModuleSpec(name, _finder, origin="fulmen", is_package=True)  # type: ignore[arg-type]
+
+
+def _lacking(module: str, name: str) -> str:
+    import difflib
+
+    place = paths.split(module) or ""
+    children = [other.rpartition(".")[2] for other in paths.table() if other.rpartition(".")[0] == place]
+    nearest = difflib.get_close_matches(name, [*paths.exports(place), *children], n=1, cutoff=0.8)
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else "Its docs/migrating.md lists what it leaves out."
+    return f"fulmen, which stands in for Lightning here, does not provide `{module}.{name}`. {hint}"
+
+
+def _rename_classes(again: bool = False) -> None:
+    """Give our classes Lightning's module paths, which pickles record and other packages' allow-lists expect."""
+    if not any(isinstance(sys.modules.get(root), AliasModule) for root in ROOTS):
+        return
+    classes = dict(_own_module_of) if again else {}
+    for name in [name for name in sys.modules.copy() if name.startswith("fulmen.") and name not in _renamed_modules]:
+        if not getattr(sys.modules[name].__spec__, "_initializing", False):
+            _renamed_modules.add(name)
+            members = vars(sys.modules[name]).values()
+            classes |= {cls: name for cls in members if isinstance(cls, type) and cls.__module__ == name}
+    for cls, name in classes.items():
+        if path := paths.lightning_path(name, cls.__name__):
+            _own_module_of[cls] = name
+            # `inspect` and `typing` look up a class's source and its annotations' names in its module.
+            own, alias = vars(sys.modules[name]), vars(importlib.import_module(path[0]))
+            place = paths.split(path[0]) or ""
+            for key in ("__file__", *own) if "__annotations__" in vars(cls) else ("__file__",):
+                if key == "__file__" or not (key[0] == "_" or paths.find(place, key)):
+                    alias.setdefault(key, own[key])
+            cls.__module__ = path[0]
