@@ -33,14 +33,13 @@ class Dialect:
     repeats_epoch_start_on_resume: bool = False
     skipped_epoch_steps_schedulers: bool = True
     exits_on_keyboard_interrupt: bool = True
-    sums_val_batch_counts: bool = False  # validation batches are numbered across loaders and runs alike
 
     # What user code is handed
     nested_step_outputs: bool = False
     always_passes_dataloader_idx: bool = False
     wraps_dataloaders: bool = False
     yields_bare_batches: bool = False
-    logs_in_module_dtype: bool = False
+    logs_dicts: bool = False
     running_loss: bool = False
     lenient_seed: bool = False
 

@@ -77,9 +77,12 @@ def pl_worker_init_function(worker_id: int, rank: int | None = None) -> None:
         torch.manual_seed(for_torch[0])
         random.seed(for_python[0] << 64 | for_python[1])
         return
-    # Knuth's MMIX linear congruential generator, which is what gives Lightning 2's worker seeds.
-    words = [base_seed << 32 | worker_id << 16 | rank]
-    for _ in range(4):
+    # MurmurHash3's finaliser and then a linear congruential generator give the seeds that Lightning 2 is seen to set.
+    mixed = (base_seed << 32 | worker_id << 16 | rank) % 2**64
+    for multiplier in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):
+        mixed = (mixed ^ mixed >> 33) * multiplier % 2**64
+    words = [mixed ^ mixed >> 33]
+    for _ in range(3):
         words.append((words[-1] * 6364136223846793005 + 1) % 2**64)
     torch.manual_seed(words[1])
     random.seed(words[2] << 32 | words[3])

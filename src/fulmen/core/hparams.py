@@ -1,0 +1,122 @@
+"""Remembering the arguments that an object was built with."""
+
+import contextlib
+import copy
+import dataclasses
+import sys
+from argparse import Namespace
+from collections.abc import Iterator, MutableMapping, Sequence
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any, ClassVar
+
+from torch.nn import Module
+
+from fulmen.utilities.exceptions import did_you_mean
+from fulmen.utilities.parsing import AttributeDict, collect_init_args
+from fulmen.utilities.rank_zero import rank_zero_warn
+
+_given: ContextVar[dict[str, Any] | None] = ContextVar("given_hyperparameters", default=None)
+
+
+@contextlib.contextmanager
+def given_hyperparameters(hparams: dict[str, Any], instantiator: str) -> Iterator[None]:
+    """Within the block, `save_hyperparameters` records this configuration instead of the built arguments."""
+    token = _given.set({**hparams, "_instantiator": instantiator})
+    try:
+        yield
+    finally:
+        _given.reset(token)
+
+
+def _constructor_arguments(obj: Any, frame: FrameType) -> dict[str, Any]:
+    if (given := _given.get()) is not None:
+        return given
+    if dataclasses.is_dataclass(obj):
+        return {field.name: getattr(obj, field.name) for field in dataclasses.fields(obj) if field.init}
+    calls = collect_init_args(frame, [], classes=(type(obj), HyperparametersMixin))
+    return {name: value for arguments in calls for name, value in arguments.items()}
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    return first is second or (type(first) is type(second) and (first == second) is True)
+
+
+def save_hyperparameters(
+    obj: Any, *args: Any, ignore: Sequence[str] | str | None = None, frame: FrameType | None = None
+) -> None:
+    """Record constructor arguments on `obj`, as `HyperparametersMixin.save_hyperparameters` describes."""
+    if len(args) == 1 and not isinstance(args[0], str) and not args[0]:
+        return
+    ignored = [ignore] if isinstance(ignore, str) else list(ignore or ())
+    arguments = _constructor_arguments(obj, frame or sys._getframe(1))
+    arguments = {name: value for name, value in arguments.items() if name not in ignored}
+    whole = next((arg for arg in args if not isinstance(arg, str)), None)
+    if whole is not None:
+        hparams = whole
+        obj._hparams_name = next((name for name, it in arguments.items() if _is_same(it, whole)), obj._hparams_name)
+    else:
+        for name in args:
+            if name not in arguments and name not in ignored:
+                raise KeyError(f"{name!r} is no argument of {type(obj).__name__}.{did_you_mean(name, arguments)}")
+        hparams = {name: arguments[name] for name in args or arguments if name in arguments}
+        obj._hparams_name = "kwargs" if hparams else None
+    obj._set_hparams(hparams)
+    obj.remove_ignored_hparams(ignored)
+    for name, value in obj._hparams.items():
+        if isinstance(value, Module):
+            rank_zero_warn(f"Checkpoints will hold the module {name!r} twice. Pass `ignore=[{name!r}]` to avoid that.")
+    obj._hparams_initial = copy.deepcopy(obj._hparams)
+
+
+class HyperparametersMixin:
+    """Gives a class `save_hyperparameters` and `hparams`."""
+
+    __jit_unused_properties__: ClassVar[list[str]] = ["hparams", "hparams_initial"]
+    _hparams_name: str | None = None
+    _hparams: Any
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._log_hyperparams = False
+
+    def save_hyperparameters(
+        self,
+        *args: Any,
+        ignore: Sequence[str] | str | None = None,
+        frame: FrameType | None = None,
+        logger: bool = True,
+    ) -> None:
+        """Put the constructor's arguments in `hparams`, and so in checkpoints and (with `logger`) in logs.
+
+        With names, only those are kept. With a dict, Namespace or config, its items are. Repeated calls merge.
+        """
+        self._log_hyperparams = logger
+        save_hyperparameters(self, *args, ignore=ignore, frame=frame or sys._getframe(1))
+
+    def remove_ignored_hparams(self, ignore_list: list[str]) -> None:
+        """Drop hyperparameters that an earlier call, such as a base class's, recorded."""
+        for name in ignore_list:
+            if name in self.hparams:
+                del self.hparams[name]
+
+    def _set_hparams(self, hparams: Any) -> None:
+        hparams = vars(hparams) if isinstance(hparams, Namespace) else hparams
+        if not isinstance(hparams, MutableMapping):
+            raise ValueError(f"Hyperparameters must be a dict or a Namespace, not {type(hparams).__name__}.")
+        if isinstance(hparams, dict) and isinstance(self.hparams, dict):
+            self.hparams.update(hparams)
+        else:
+            self._hparams = AttributeDict(hparams) if isinstance(hparams, dict) else hparams
+
+    @property
+    def hparams(self) -> Any:
+        """The hyperparameters, by key or by attribute. They can be changed."""
+        if "_hparams" not in vars(self):
+            self._hparams = AttributeDict()
+        return self._hparams
+
+    @property
+    def hparams_initial(self) -> Any:
+        """A copy of the hyperparameters as they were saved."""
+        return copy.deepcopy(vars(self).get("_hparams_initial", AttributeDict()))

@@ -1,0 +1,120 @@
+"""Building a module or a data module from a checkpoint."""
+
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fulmen.runtime.state import load_plain_state_dict
+from fulmen.utilities import serialization
+from fulmen.utilities.dialect import current_dialect
+from fulmen.utilities.overrides import is_overridden
+from fulmen.utilities.parsing import AttributeDict
+from fulmen.utilities.rank_zero import rank_zero_warn
+
+_OLD_HPARAMS_KEYS = ("hparams", "module_arguments")
+
+
+class class_only(classmethod):
+    """A class method that refuses an instance, whose caller would expect it to be changed in place."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        method = super().__get__(instance, owner)
+        if instance is None or current_dialect().legacy_api:
+            return method
+
+        def refuse(*args: Any, **kwargs: Any) -> None:
+            name = f"{type(instance).__name__}.{self.__func__.__name__}"
+            raise TypeError(f"`{name}` builds a new object. Call it on the class and use what it returns.")
+
+        return refuse
+
+
+def _present_devices(storage: Any, location: str) -> Any:
+    """Keep a tensor on the device that it was saved from if this machine has it, and else on the CPU."""
+    kind, _, index = location.partition(":")
+    present = kind == "cuda" and int(index or 0) < torch.cuda.device_count()
+    return None if present or (kind == "mps" and torch.backends.mps.is_available()) else storage
+
+
+def _read_hparams(path: Any) -> Any:
+    extension = str(path).rpartition(".")[2].lower()
+    if extension not in ("csv", "yml", "yaml"):
+        raise ValueError(f"hparams_file={str(path)!r} must end in .yaml, .yml or .csv.")
+    read = serialization.load_hparams_from_tags_csv if extension == "csv" else serialization.load_hparams_from_yaml
+    return read(path)
+
+
+def _instantiator(path: str, trusted: bool) -> Callable[..., Any]:
+    module, _, name = path.rpartition(".")
+    if name == "instantiate_module" and module in ("lightning.pytorch.cli", "pytorch_lightning.cli", "fulmen.cli"):
+        module = "fulmen.cli"
+    elif not trusted:
+        raise ValueError(f"The checkpoint asks to be built by {path}. If you trust it, pass `weights_only=False`.")
+    return getattr(importlib.import_module(module), name)
+
+
+def _construct(cls: Any, checkpoint: dict[str, Any], overrides: dict[str, Any], trusted: bool) -> Any:
+    saved: Any = {}
+    for key in _OLD_HPARAMS_KEYS if issubclass(cls, torch.nn.Module) else ():
+        old = checkpoint.get(key, {})
+        saved.update(getattr(old, "__dict__", None) or old)
+    saved.update(checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {}))
+    kind = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_TYPE)
+    saved = kind(saved) if isinstance(kind, type) else AttributeDict(saved) if kind else saved
+
+    parameters = inspect.signature(cls.__init__).parameters
+    named = [name for name, it in parameters.items() if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)][1:]
+    whole = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_NAME)
+    arguments = {**({whole: saved} if whole in named else saved), **overrides}
+    instantiator = arguments.pop("_instantiator", None)
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        if unknown := [name for name in overrides if name not in named]:
+            rank_zero_warn(f"{cls.__name__} takes no {', '.join(unknown)}, so `load_from_checkpoint` left that out.")
+        arguments = {name: value for name, value in arguments.items() if name in named or name == "_class_path"}
+    if instantiator is not None:
+        return _instantiator(instantiator, trusted)(cls, arguments)
+    arguments.pop("_class_path", None)
+    return cls(**arguments)
+
+
+def load_from_checkpoint(
+    cls: Any,
+    path: Any,
+    map_location: Any,
+    hparams_file: Any,
+    strict: bool | None,
+    weights_only: bool | None,
+    overrides: dict[str, Any],
+) -> Any:
+    """An instance of a module or data module class, with its saved arguments and state."""
+    onto_cpu = current_dialect().loads_onto_cpu
+    default_location = "cpu" if onto_cpu else _present_devices
+    checkpoint = serialization.load(path, default_location if map_location is None else map_location, weights_only)
+    key = cls.CHECKPOINT_HYPER_PARAMS_KEY
+    if hparams_file is not None:
+        checkpoint[key] = {name: value for name, value in _read_hparams(hparams_file).items() if name != "on_gpu"}
+    checkpoint.setdefault(key, {}).update(overrides)
+    instance = _construct(cls, checkpoint, overrides, trusted=weights_only is False)
+
+    if not isinstance(instance, torch.nn.Module):
+        if type(instance).__qualname__ in checkpoint:
+            instance.load_state_dict(checkpoint[type(instance).__qualname__])
+        return instance
+    module: Any = instance
+    if "state_dict" not in checkpoint:
+        raise KeyError(f"{path} has no 'state_dict', so no Trainer wrote it. For bare weights use `load_state_dict`.")
+    if is_overridden("configure_model", module):
+        module.configure_model()
+    module.on_load_checkpoint(checkpoint)
+    if strict is not None and module._strict_loading not in (None, strict):
+        raise ValueError(f"strict={strict} contradicts the module's `strict_loading`. Set only one of them.")
+    keys = load_plain_state_dict(module, checkpoint["state_dict"], module.strict_loading if strict is None else strict)
+    if getattr(keys, "missing_keys", None):
+        rank_zero_warn(f"The checkpoint has no weights for {keys.missing_keys}; they stay as initialised.")
+    if getattr(keys, "unexpected_keys", None):
+        rank_zero_warn(f"The module has no place for the checkpoint's {keys.unexpected_keys}.")
+    first = next((it for it in checkpoint["state_dict"].values() if isinstance(it, torch.Tensor)), None)
+    return module if first is None or onto_cpu else module.to(first.device)

@@ -1,0 +1,145 @@
+"""`self.log` and `self.log_dict`."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fulmen.core.metrics import Options, is_metric
+from fulmen.utilities.exceptions import MisconfigurationException
+from fulmen.utilities.rank_zero import rank_zero_warn
+
+_is_tracing = torch.compiler.is_dynamo_compiling
+
+
+class LoggingMixin:
+    """The logging methods of a LightningModule."""
+
+    _trainer: Any
+    _fabric: Any
+
+    def log(
+        self,
+        name: str,
+        value: Any,
+        prog_bar: bool = False,
+        logger: bool | None = None,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        reduce_fx: Any = "mean",
+        enable_graph: bool = False,
+        sync_dist: bool = False,
+        sync_dist_group: Any = None,
+        add_dataloader_idx: bool = True,
+        batch_size: int | None = None,
+        metric_attribute: str | None = None,
+        rank_zero_only: bool = False,
+    ) -> None:
+        """Record a number, a one-element tensor or a torchmetrics object for loggers, callbacks and the bar.
+
+        Training hooks log each step by default, and all others the epoch's `reduce_fx`; with both `on_step` and
+        `on_epoch` the names get the suffixes `_step` and `_epoch`. Means are weighted by `batch_size`, which is taken
+        from the batch if not given. `sync_dist` combines the values of all ranks.
+        """
+        if _is_tracing():
+            torch._dynamo.graph_break()  # the caller's graph ends here, and this call then runs as plain Python
+        trainer = self._trainer
+        store = None if trainer is None else trainer._store
+        if store is None:
+            self._log_without_store(name, value, logger)
+            return
+        hook = trainer._hooks.current
+        call = (
+            hook,
+            name,
+            store.loader_idx,
+            prog_bar,
+            logger,
+            on_step,
+            on_epoch,
+            reduce_fx,
+            enable_graph,
+            sync_dist,
+            sync_dist_group,
+            add_dataloader_idx,
+            rank_zero_only,
+        )
+        plain = type(value) is Tensor or type(value) is float
+        if not plain and isinstance(value, Mapping) and trainer.dialect.logs_dicts:
+            for field, item in value.items():
+                store.record(store.declare(hook, name, field, Options(*call[3:])), item, batch_size)
+            return
+        entry = store.by_call.get(call)
+        if entry is None:
+            entry = store.by_call[call] = store.declare(hook, name, None, Options(*call[3:]))
+            if logger and not trainer.loggers:
+                rank_zero_warn(f"`self.log({name!r}, logger=True)` has no logger to write to. Give the Trainer one.")
+        if plain or not is_metric(value):
+            store.record(entry, value, batch_size)
+        else:
+            store.record_metric(entry, value, self, metric_attribute)
+
+    def _log_without_store(self, name: str, value: Any, logger: bool | None) -> None:
+        if self._fabric is not None:
+            if logger is not False:
+                self._fabric.log(name, value)
+        elif self._trainer is None:
+            rank_zero_warn("`self.log` does nothing until a Trainer runs the module.")
+        elif self._trainer.barebones:
+            rank_zero_warn("`self.log` does nothing with `Trainer(barebones=True)`.")
+        else:
+            raise MisconfigurationException(
+                f"`self.log({name!r})` works only during fit, validate and test. Return the value from `predict_step`,"
+                " or write to `self.logger.log_metrics` directly."
+            )
+
+    def log_dict(
+        self,
+        dictionary: Any,
+        prog_bar: bool = False,
+        logger: bool | None = None,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        reduce_fx: Any = "mean",
+        enable_graph: bool = False,
+        sync_dist: bool = False,
+        sync_dist_group: Any = None,
+        add_dataloader_idx: bool = True,
+        batch_size: int | None = None,
+        rank_zero_only: bool = False,
+    ) -> None:
+        """`log` for each item of a dict or a torchmetrics `MetricCollection`."""
+        if _is_tracing():
+            torch._dynamo.graph_break()
+        if self._fabric is not None:
+            if logger is not False:
+                self._fabric.log_dict(dictionary)
+            return
+        options = {
+            "prog_bar": prog_bar,
+            "logger": logger,
+            "on_step": on_step,
+            "on_epoch": on_epoch,
+            "reduce_fx": reduce_fx,
+            "enable_graph": enable_graph,
+            "sync_dist": sync_dist,
+            "sync_dist_group": sync_dist_group,
+            "add_dataloader_idx": add_dataloader_idx,
+            "batch_size": batch_size,
+            "rank_zero_only": rank_zero_only,
+        }
+        # A collection would otherwise hand out metrics whose state is a copy of their compute group's.
+        items = dictionary.items(copy_state=False) if hasattr(dictionary, "compute_groups") else dictionary.items()
+        for name, value in items:
+            self.log(name, value, **options)  # type: ignore[arg-type]
+
+
+# Keep torch.compile out of these frames, where each name would be compiled anew. `torch.compiler.disable` would do
+# the same, but it imports the compiler, which takes longer than importing torch.
+with contextlib.suppress(AttributeError):
+    _frames: Any = torch._C._dynamo.eval_frame
+    for _method in (LoggingMixin.log, LoggingMixin.log_dict):
+        _skip = _frames._FrameAction.SKIP
+        _frames.set_code_exec_strategy(_method.__code__, _frames._FrameExecStrategy(_skip, _skip))

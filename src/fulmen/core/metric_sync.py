@@ -1,0 +1,82 @@
+"""Combining `sync_dist` values over ranks: by name, with their true weights, all in one exchange."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fulmen.core.metrics import Entry, MetricStore, Options, combine
+from fulmen.utilities.apply_func import read_scalars
+
+
+def _reduce(reduction: str, parts: list[tuple[float, float]]) -> float:
+    """`parts` are (value, weight), where a mean's value is already multiplied by its weight."""
+    total = functools.reduce(functools.partial(combine, reduction), (value for value, _ in parts))
+    return total / (sum(weight for _, weight in parts) or 1) if reduction == "mean" else total
+
+
+def _like(entry: Entry, local: Any, number: float) -> Tensor:
+    return local.new_tensor(number) if isinstance(local, Tensor) else entry.tensor(number)
+
+
+def _adopt(store: MetricStore, key: Any, description: tuple[Any, ...]) -> Entry:
+    """The entry for a name that perhaps only other ranks have logged."""
+    if key not in store.entries:
+        name, loader_idx, options = description
+        store.entries[key] = Entry(key[0], name, key[2], loader_idx, Options(*options))
+        store.entries[key].synced = True
+    return store.entries[key]
+
+
+def _exchange(
+    store: MetricStore, strategy: Any, mine: dict[Entry, tuple[Any, Any]], tag: str
+) -> dict[Entry, list[Any]]:
+    """Each entry that any rank offers, with the (value, weight) of every rank that does."""
+    numbers = read_scalars({f"{index}{part}": it[part] for index, it in enumerate(mine.values()) for part in (0, 1)})
+    offer = {
+        entry.key: (
+            (entry.name, entry.loader_idx, tuple(entry.options._replace(sync_dist_group=None))),
+            (numbers[f"{index}0"], numbers[f"{index}1"]),
+        )
+        for index, entry in enumerate(mine)
+    }
+    parts: dict[Entry, list[Any]] = {}
+    for rank, theirs in enumerate(strategy.exchange(offer, tag)):
+        for key, (description, part) in theirs.items():
+            entry = _adopt(store, key, description)
+            group = entry.options.sync_dist_group
+            if group is None or rank in torch.distributed.get_process_group_ranks(group):
+                parts.setdefault(entry, []).append(part)
+    return parts
+
+
+def sync_step(store: MetricStore, strategy: Any, contribute: bool = True) -> None:
+    """Combine the step values that were logged since the last call. Every rank that logged any must call it."""
+    pending, store.unsynced = store.unsynced, {}
+    mine = {entry: (entry.latest, weight) for entry, weight in pending.items() if contribute}
+    tag = "self.log(sync_dist=True) in a step"
+    for entry, parts in _exchange(store, strategy, mine, tag).items():
+        reduction = entry.options.reduce_fx
+        weighted = [(value * weight if reduction == "mean" else value, weight) for value, weight in parts]
+        entry.latest = _like(entry, entry.latest, _reduce(reduction, weighted))
+
+
+def sync_epoch(store: MetricStore, strategy: Any) -> None:
+    """Work out the epoch's values. Every rank must call it, whatever it logged."""
+    mine: dict[Entry, tuple[Any, Any]] = {}
+    for entry in store.entries.values():
+        if entry.metric is not None:
+            if entry.options.on_epoch and entry.result is None and not entry.options.rank_zero_only:
+                mine[entry] = (entry.metric_attribute, None)
+        elif entry.synced and entry.total is not None:
+            mine[entry] = (entry.total, entry.weight)
+    for entry, parts in _exchange(store, strategy, mine, "the end of an epoch (sync_dist metrics)").items():
+        if isinstance(parts[0][0], str):  # a metric object: all ranks compute it together, in this same order
+            entry.metric = (
+                strategy.lightning_module.get_submodule(parts[0][0]) if entry.metric is None else entry.metric
+            )
+            entry.result = None
+            entry.epoch_value()
+        else:
+            entry.result = _like(entry, entry.total, _reduce(entry.options.reduce_fx, parts))
