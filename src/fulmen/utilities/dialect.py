@@ -43,6 +43,11 @@ class Dialect:
     running_loss: bool = False
     lenient_seed: bool = False
 
+    # Callbacks and the Tuner
+    learning_rates_are_metrics: bool = True  # LearningRateMonitor also fills callback_metrics
+    swa_renews_in_one_step: bool = True  # the batch norm epoch counts as one optimizer step
+    tuner_reruns_fit: bool = False  # each trial is a fit of its own, with a sanity check
+
     # Checkpoints
     always_rewrites_last: bool = False
     loads_onto_cpu: bool = False
