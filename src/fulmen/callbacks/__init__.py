@@ -1,23 +1,47 @@
 """The built-in callbacks."""
 
+from fulmen.callbacks.device_stats_monitor import DeviceStatsMonitor
 from fulmen.callbacks.early_stopping import EarlyStopping
+from fulmen.callbacks.finetuning import BackboneFinetuning, BaseFinetuning
+from fulmen.callbacks.gradient_accumulation_scheduler import GradientAccumulationScheduler
+from fulmen.callbacks.lambda_function import LambdaCallback
 from fulmen.callbacks.lr_monitor import LearningRateMonitor
 from fulmen.callbacks.model_checkpoint import Checkpoint, ModelCheckpoint
 from fulmen.callbacks.model_summary import ModelSummary, RichModelSummary
+from fulmen.callbacks.on_exception_checkpoint import OnExceptionCheckpoint
+from fulmen.callbacks.prediction_writer import BasePredictionWriter
 from fulmen.callbacks.progress import ProgressBar, RichProgressBar, TQDMProgressBar
+from fulmen.callbacks.pruning import ModelPruning
+from fulmen.callbacks.spike import SpikeDetection
+from fulmen.callbacks.stochastic_weight_avg import StochasticWeightAveraging
+from fulmen.callbacks.throughput_monitor import ThroughputMonitor
 from fulmen.callbacks.timer import Timer
+from fulmen.callbacks.weight_averaging import EMAWeightAveraging, WeightAveraging
 from fulmen.core.callback import Callback
 
 __all__ = [
+    "BackboneFinetuning",
+    "BaseFinetuning",
+    "BasePredictionWriter",
     "Callback",
     "Checkpoint",
+    "DeviceStatsMonitor",
+    "EMAWeightAveraging",
     "EarlyStopping",
+    "GradientAccumulationScheduler",
+    "LambdaCallback",
     "LearningRateMonitor",
     "ModelCheckpoint",
+    "ModelPruning",
     "ModelSummary",
+    "OnExceptionCheckpoint",
     "ProgressBar",
     "RichModelSummary",
     "RichProgressBar",
+    "SpikeDetection",
+    "StochasticWeightAveraging",
     "TQDMProgressBar",
+    "ThroughputMonitor",
     "Timer",
+    "WeightAveraging",
 ]

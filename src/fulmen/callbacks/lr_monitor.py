@@ -12,13 +12,14 @@ from fulmen.core.callback import Callback
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 
 if TYPE_CHECKING:
-    from fulmen.trainer import Trainer
+    from fulmen.trainer.trainer import Trainer
 
 
-def logs_are_due(trainer: Trainer) -> bool:
-    """Whether the running training step is one that the loggers record."""
+def logs_are_due(trainer: Trainer, batch_idx: int = 0) -> bool:
+    """Whether `log_every_n_steps` falls on the running batch. Training counts steps, evaluation counts batches."""
+    done = trainer.fit_loop.epoch_loop._batches_that_stepped if trainer.training else batch_idx
     every = trainer.log_every_n_steps
-    return every > 0 and ((trainer.fit_loop.epoch_loop._batches_that_stepped + 1) % every == 0 or trainer.should_stop)
+    return every > 0 and ((done + 1) % every == 0 or trainer.should_stop)
 
 
 class LearningRateMonitor(Callback):
@@ -97,5 +98,6 @@ class LearningRateMonitor(Callback):
                 decay = group.get("weight_decay", 0)
                 stats[f"{name}-weight_decay"] = self.last_weight_decay_values[f"{name}-weight_decay"] = decay
         stats = {name: value for name, value in stats.items() if value is not None}  # some optimizers set their own
-        trainer.callback_metrics.update({name: torch.as_tensor(value) for name, value in stats.items()})
+        if trainer.dialect.learning_rates_are_metrics:
+            trainer.callback_metrics.update({name: torch.as_tensor(value) for name, value in stats.items()})
         return stats

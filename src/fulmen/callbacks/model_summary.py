@@ -12,7 +12,7 @@ from fulmen.utilities.rank_zero import log
 
 if TYPE_CHECKING:
     from fulmen.core.module import LightningModule
-    from fulmen.trainer import Trainer
+    from fulmen.trainer.trainer import Trainer
 
 
 class ModelSummary(Callback):

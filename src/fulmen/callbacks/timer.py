@@ -14,7 +14,7 @@ from fulmen.utilities.rank_zero import rank_zero_info
 
 if TYPE_CHECKING:
     from fulmen.core.module import LightningModule
-    from fulmen.trainer import Trainer
+    from fulmen.trainer.trainer import Trainer
 
 _STAGES = ("train", "sanity_check", "validate", "test", "predict")
 

@@ -214,6 +214,16 @@ def sanitize_params(params: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value if type(value) in (bool, int, float, str) else str(value) for name, value in plain.items()}
 
 
+def storable(value: Any) -> Any:
+    """A setting in a form that JSON can hold: functions and classes by name, other objects as text."""
+    value = to_python(vars(value) if isinstance(value, Namespace) else value)
+    if isinstance(value, Mapping):
+        return {str(key): storable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [storable(item) for item in value]
+    return value if isinstance(value, bool | int | float | str | None) else getattr(value, "__name__", str(value))
+
+
 def merge_dicts(
     dicts: Iterable[Mapping], agg_key_funcs: Mapping | None = None, default_func: Callable | None = None
 ) -> dict:

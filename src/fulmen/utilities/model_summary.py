@@ -199,10 +199,9 @@ def summarize(lightning_module: Any, max_depth: int = 1) -> ModelSummary:
 
 def prepare_example(model: Any, example: Any) -> Any:
     """An example input after the hooks that every batch goes through on its way to the device."""
-    if not hasattr(model, "transfer_batch_to_device"):
+    if not hasattr(model, "_apply_batch_transfer_handler"):
         return example
-    example = model.on_before_batch_transfer(example, 0)
-    return model.on_after_batch_transfer(model.transfer_batch_to_device(example, model.device, 0), 0)
+    return model._apply_batch_transfer_handler(model._on_before_batch_transfer(example))
 
 
 def parse_batch_shape(batch: Any) -> Any:

@@ -9,7 +9,7 @@ from fulmen.core.callback import Callback
 
 if TYPE_CHECKING:
     from fulmen.core.module import LightningModule
-    from fulmen.trainer import Trainer
+    from fulmen.trainer.trainer import Trainer
 
 REDRAW_SECONDS = 0.1
 

@@ -14,7 +14,7 @@ from fulmen.utilities.imports import require
 
 if TYPE_CHECKING:
     from fulmen.core.module import LightningModule
-    from fulmen.trainer import Trainer
+    from fulmen.trainer.trainer import Trainer
 
 
 @dataclass

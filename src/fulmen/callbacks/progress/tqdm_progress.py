@@ -14,7 +14,7 @@ from fulmen.callbacks.progress.progress_bar import REDRAW_SECONDS, ProgressBar, 
 
 if TYPE_CHECKING:
     from fulmen.core.module import LightningModule
-    from fulmen.trainer import Trainer
+    from fulmen.trainer.trainer import Trainer
 
 # Where output cannot be redrawn: the least time between lines at epoch ends, and inside an epoch.
 EPOCH_LINE_SECONDS, BATCH_LINE_SECONDS = 5.0, 30.0

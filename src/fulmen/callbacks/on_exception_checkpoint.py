@@ -1,0 +1,35 @@
+"""Saving a checkpoint when a run fails."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from fulmen.callbacks.model_checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from fulmen.trainer.trainer import Trainer
+
+
+class OnExceptionCheckpoint(Checkpoint):
+    """Saves `dirpath/filename.ckpt` on an exception, and removes it when a run ends well."""
+
+    FILE_EXTENSION = ".ckpt"
+
+    def __init__(self, dirpath: str | os.PathLike, filename: str = "on_exception") -> None:
+        if not filename:
+            raise ValueError("`filename` is empty: give the file a name, without its extension.")
+        self.dirpath = dirpath
+        self.filename = filename
+
+    @property
+    def ckpt_path(self) -> str:
+        """The file's path."""
+        return os.path.join(self.dirpath, self.filename + self.FILE_EXTENSION)
+
+    def on_exception(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        trainer.save_checkpoint(self.ckpt_path)
+
+    def teardown(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if not trainer.interrupted:
+            trainer.strategy.remove_checkpoint(self.ckpt_path)

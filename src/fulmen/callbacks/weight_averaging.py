@@ -1,0 +1,166 @@
+"""A running average of the weights, used for validation and kept when training ends."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim.swa_utils import AveragedModel
+
+from fulmen.core.callback import Callback
+from fulmen.utilities.exceptions import MisconfigurationException
+from fulmen.utilities.rank_zero import rank_zero_warn
+
+if TYPE_CHECKING:
+    from fulmen.core.module import LightningModule
+    from fulmen.trainer.trainer import Trainer
+
+
+def refuse_sharding(callback: Callback, trainer: Trainer) -> None:
+    """A second copy of the model cannot follow parameters that a strategy has cut into shards."""
+    if {"FSDPStrategy", "ModelParallelStrategy"} & {kind.__name__ for kind in type(trainer.strategy).__mro__}:
+        raise MisconfigurationException(f"{type(callback).__name__} needs whole parameters: use DDP or one device.")
+
+
+def _tensors(module: torch.nn.Module) -> Any:
+    return itertools.chain(module.parameters(), module.buffers())
+
+
+class WeightAveraging(Callback):
+    """Keeps a `torch.optim.swa_utils.AveragedModel`, which takes all the arguments; `should_update` says when.
+
+    From its first update on, the average is what validation sees, what checkpoints hold as `state_dict`, and
+    what the model holds after the fit.
+    """
+
+    _swapped = False
+
+    def __init__(self, device: torch.device | str | int | None = None, use_buffers: bool = True, **kwargs: Any) -> None:
+        self._device = torch.device(device) if isinstance(device, str) else device
+        self._use_buffers = use_buffers
+        self._kwargs = kwargs
+        self._average_model: Any = None
+        self._latest_update_step = 0
+        self._latest_update_epoch = -1
+
+    def should_update(self, step_idx: int | None = None, epoch_idx: int | None = None) -> bool:
+        """Whether to update after the given optimizer step or epoch (both count from 0). By default, each step."""
+        return step_idx is not None
+
+    @property
+    def _has_average(self) -> bool:
+        return self._average_model is not None and bool(self._average_model.n_averaged)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            refuse_sharding(self, trainer)
+            pl_module.configure_model()  # the copy needs every layer
+            device = pl_module.device if self._device is None else self._device
+            self._average_model = AveragedModel(pl_module, device, use_buffers=self._use_buffers, **self._kwargs)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        steps = trainer.global_step
+        if steps > self._latest_update_step and self.should_update(step_idx=steps - 1):
+            self._average_model.update_parameters(pl_module)
+            self._latest_update_step = steps
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        epoch = trainer.current_epoch
+        if epoch > self._latest_update_epoch and self.should_update(epoch_idx=epoch):
+            self._average_model.update_parameters(pl_module)
+            self._latest_update_epoch = epoch
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._has_average:
+            self._copy_average_to_current(pl_module)
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" and self._has_average:
+            self._swap_models(pl_module)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._swapped:
+            self._swap_models(pl_module)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.on_validation_epoch_end(trainer, pl_module)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"latest_update_step": self._latest_update_step}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._latest_update_step = state_dict["latest_update_step"]
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._average_model is None:
+            return
+        current = checkpoint["state_dict"]
+        average = self._average_model.module.state_dict() if self._has_average else current
+        average = {name.replace("_orig_mod.", ""): value for name, value in average.items()}
+        if self._swapped:
+            current, average = average, current
+        checkpoint["state_dict"], checkpoint["current_model_state"] = average, current
+        rest = self._average_model.state_dict().items()
+        checkpoint["averaging_state"] = {name: value for name, value in rest if not name.startswith("module.")}
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._average_model is None or trainer.state.fn != "fit":
+            return  # an evaluation wants the average, which the model has just loaded
+        self._average_model.module.load_state_dict(pl_module.state_dict())
+        if "current_model_state" in checkpoint:
+            self._average_model.load_state_dict(checkpoint["averaging_state"], strict=False)
+            saved = checkpoint["current_model_state"]
+            names = {name.replace("_orig_mod.", ""): name for name in pl_module.state_dict()}
+            pl_module.load_state_dict({names[key]: saved[key] for key in saved if key in names}, strict=False)
+        else:
+            rank_zero_warn(f"The checkpoint holds no average, so {type(self).__name__} starts a new one.")
+
+    def _swap_models(self, pl_module: LightningModule) -> None:
+        for average, current in zip(_tensors(self._average_model.module), _tensors(pl_module), strict=True):
+            kept = average.data.clone()
+            average.data.copy_(current.data)
+            current.data.copy_(kept)
+        self._swapped = not self._swapped
+
+    def _copy_average_to_current(self, pl_module: LightningModule) -> None:
+        for average, current in zip(_tensors(self._average_model.module), _tensors(pl_module), strict=True):
+            current.data.copy_(average.data)
+
+
+def _decayed(decay: float, average: torch.Tensor, current: torch.Tensor, count: Any) -> torch.Tensor:
+    """torch's own version is a closure, which would keep the callback from pickling."""
+    return decay * average + (1 - decay) * current
+
+
+class EMAWeightAveraging(WeightAveraging):
+    """An exponential moving average, updated every `update_every_n_steps` from `update_starting_at_step`.
+
+    From `update_starting_at_epoch` on, it is also updated at each epoch's end.
+    """
+
+    def __init__(
+        self,
+        device: torch.device | str | int | None = None,
+        use_buffers: bool = True,
+        decay: float = 0.999,
+        update_every_n_steps: int = 1,
+        update_starting_at_step: int | None = None,
+        update_starting_at_epoch: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not 0 <= decay <= 1:
+            raise ValueError(f"`decay` must lie between 0 and 1, not {decay}.")
+        super().__init__(device, use_buffers, avg_fn=functools.partial(_decayed, decay), **kwargs)
+        self.update_every_n_steps = update_every_n_steps
+        self.update_starting_at_step = update_starting_at_step
+        self.update_starting_at_epoch = update_starting_at_epoch
+
+    def should_update(self, step_idx: int | None = None, epoch_idx: int | None = None) -> bool:
+        every, first_epoch = self.update_every_n_steps, self.update_starting_at_epoch
+        if step_idx is not None and step_idx >= (self.update_starting_at_step or 0) and every > 0:
+            return step_idx % every == 0
+        return epoch_idx is not None and first_epoch is not None and epoch_idx >= first_epoch
