@@ -1,0 +1,51 @@
+# Each target builds the virtual environment that it needs. docs/contributing.md describes them.
+
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+PYTEST_ARGS ?= -q
+
+.PHONY: demo test lint format test-peers test-integrations test-clients clean
+
+demo: .venv/demo.stamp
+	.venv/bin/python examples/digits.py
+
+test: .venv/test.stamp
+	.venv/bin/python -m pytest $(PYTEST_ARGS)
+
+lint: .venv/test.stamp
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+format: .venv/test.stamp
+	.venv/bin/ruff check --fix-only .
+	.venv/bin/ruff format .
+
+test-peers: .venv-peers/peers.stamp .venv-peers/lightning-1.9
+	FULMEN_LIGHTNING_19=$(CURDIR)/.venv-peers/lightning-1.9 .venv-peers/bin/python -m pytest tests/peers $(PYTEST_ARGS)
+
+test-integrations: .venv-integrations/integrations.stamp
+	.venv-integrations/bin/python -m pytest tests/integrations $(PYTEST_ARGS)
+
+test-clients: .venv-clients/clients.stamp
+	FULMEN_CLIENTS_19=$(CURDIR)/.venv-clients/lightning-1.9 .venv-clients/bin/python -m pytest tests/clients $(PYTEST_ARGS)
+
+clean:
+	rm -rf .venv .venv-* .mypy_cache .pytest_cache .ruff_cache .hypothesis
+
+# FOLDER/EXTRA.stamp: the environment in FOLDER holds fulmen with that extra.
+%.stamp: pyproject.toml
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check '$(TORCH)' --editable '.[$(*F)]'
+	touch $@
+
+# Lightning 1.9 has the same package names as 2.x, so it goes in a folder for PYTHONPATH.
+.venv-peers/lightning-1.9: | .venv-peers/peers.stamp
+	.venv-peers/bin/pip install --quiet --no-deps --target $@ pytorch-lightning==1.9.5 'setuptools<80'
+
+.venv-clients/clients.stamp: pyproject.toml tests/clients/requirements.txt tests/clients/requirements-1.9.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet '$(TORCH)' --requirement tests/clients/requirements.txt --editable .
+	$(@D)/bin/pip install --quiet --upgrade --no-deps --ignore-requires-python --target $(@D)/lightning-1.9 \
+		--requirement tests/clients/requirements-1.9.txt
+	touch $@
