@@ -304,7 +304,7 @@ def test_a_dead_writers_file_is_cleared_and_a_live_ones_is_not():
 
     assert in_child(die) == -signal.SIGKILL
     assert (len(os.listdir("out")), load("out/a.ckpt")) == (2, "old")
-    with files.atomic_write("out/slow") as file:
+    with files.atomic_write("out/slow"):
         assert in_child(lambda: save("new", "out/b.ckpt")) == 0
     assert files.listdir("out") == ["a.ckpt", "b.ckpt", "slow"]
 

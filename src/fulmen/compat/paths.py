@@ -78,7 +78,7 @@ def find(place: str, name: str) -> Row | None:
     if name in table().get(place, ()):
         return table()[place][name]
     rows = _rows_by_name().get(name, []) if "." in place else []
-    return max(rows, key=lambda row: len(os.path.commonprefix([row.place, place])), default=None)
+    return max(rows, key=lambda row: _shared_depth(row.place, place), default=None)
 
 
 def lightning_path(module: str, attribute: str) -> tuple[str, str] | None:
@@ -100,6 +100,10 @@ def lightning_path(module: str, attribute: str) -> tuple[str, str] | None:
     if is_1_9 or "pytorch_lightning" in sys.modules or "lightning_fabric" in sys.modules:
         return f"{'pytorch_lightning' if side == 'pytorch' else 'lightning_fabric'}.{rest}", attribute
     return f"lightning.{side}.{rest}", attribute
+
+
+def _shared_depth(first: str, second: str) -> list[bool]:
+    return [a == b for a, b in zip(first.split("."), second.split("."), strict=False)]
 
 
 @functools.cache

@@ -44,9 +44,9 @@ def load_through(io: CheckpointIO, path: AnyPath, **options: Any) -> dict[str, A
     """Call `io.load_checkpoint` without the options left at None, which older subclasses do not take."""
     parameters = inspect.signature(io.load_checkpoint).parameters
     given = {name: value for name, value in options.items() if value is not None}
-    if "weights_only" not in parameters and not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-        if given.pop("weights_only", False):
-            raise TypeError(f"{type(io).__name__}.load_checkpoint takes no `weights_only`, so it cannot be True.")
+    takes_it = "weights_only" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    if not takes_it and given.pop("weights_only", False):
+        raise TypeError(f"{type(io).__name__}.load_checkpoint takes no `weights_only`, so it cannot be True.")
     return io.load_checkpoint(path, **given)
 
 
