@@ -106,6 +106,16 @@ class Stream:
             workers.passes += 1
         return iterate(loader, workers)
 
+    def branch(self) -> "Stream":
+        """A stream at the same position, whose next pass leaves this one's running."""
+        twin = Stream.__new__(Stream)
+        vars(twin).update(vars(self))
+        return twin
+
+    def release(self) -> None:
+        """Let go of an abandoned pass, and so of its workers. The position stays."""
+        self._iterator = iter(())
+
     def __iter__(self) -> "Stream":
         return self
 

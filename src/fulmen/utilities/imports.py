@@ -1,9 +1,11 @@
 """Optional dependencies."""
 
+import functools
 import importlib
 import importlib.util
 import sys
 from types import ModuleType
+from typing import Any
 
 
 def is_installed(name: str) -> bool:
@@ -23,3 +25,16 @@ def require(name: str, extra: str | None = None) -> ModuleType:
             f"install fulmen's {extra!r} extra (`pip install '.[{extra}]'` in its checkout)" if extra else "install it"
         )
         raise ModuleNotFoundError(f"This needs {package}, which is missing ({error}): {fix}.", name=package) from error
+
+
+@functools.cache
+def _entry_points(group: str) -> list[Any]:
+    from importlib import metadata
+
+    return list(metadata.entry_points(group=group))
+
+
+def entry_point_callbacks(group: str) -> list[Any]:
+    """New callbacks from the factories that installed packages list under an entry-point group."""
+    made = [entry.load()() for entry in _entry_points(group)]
+    return [callback for result in made for callback in (result if isinstance(result, (list, tuple)) else [result])]
