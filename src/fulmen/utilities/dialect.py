@@ -46,7 +46,10 @@ class Dialect:
     # Callbacks and the Tuner
     learning_rates_are_metrics: bool = True  # LearningRateMonitor also fills callback_metrics
     swa_renews_in_one_step: bool = True  # the batch norm epoch counts as one optimizer step
-    tuner_reruns_fit: bool = False  # each trial is a fit of its own, with a sanity check
+    trials_validate_first: bool = False
+    applies_found_rate: bool = True  # by default, and to the live optimizer too
+    loss_slope_per_rate: bool = True  # rather than per step, in the range test's suggestion
+    batch_size_margin: bool = True  # rather than stopping at the data set's size
 
     # Checkpoints
     always_rewrites_last: bool = False
