@@ -271,3 +271,20 @@ class MixedPrecision(Precision):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.scaler is not None:
             self.scaler.load_state_dict(state_dict)
+
+
+def precision_for(name: str, device_type: str, scaler: torch.amp.GradScaler | None = None) -> Precision:
+    """The plugin for one of the names in `DTYPES`."""
+    check_choice("precision", name, DTYPES, ValueError)
+    if name.endswith("-mixed"):
+        return MixedPrecision(name, device_type, scaler)
+    if scaler is not None:
+        raise ValueError(f"precision={name!r} does not scale the loss. Leave `scaler` out.")
+    return Precision() if name == "32-true" else DoublePrecision() if name == "64-true" else HalfPrecision(name)
+
+
+class FSDPPrecision(Precision):
+    """Sharded modules need no precision plugin of their own, so this builds the ordinary one."""
+
+    def __new__(cls, precision: str, scaler: torch.amp.GradScaler | None = None) -> Any:
+        return precision_for(precision, "cuda" if torch.cuda.device_count() else "cpu", scaler)

@@ -11,7 +11,7 @@ from fulmen.runtime.accelerators import Accelerator, AcceleratorRegistry, CUDAAc
 from fulmen.runtime.checkpoint_io import CheckpointIO
 from fulmen.runtime.environments import ClusterEnvironment, LightningEnvironment, detect_environment, is_interactive
 from fulmen.runtime.layer_sync import LayerSync, TorchSyncBatchNorm
-from fulmen.runtime.precision import DTYPES, SHORT_NAMES, DoublePrecision, HalfPrecision, MixedPrecision, Precision
+from fulmen.runtime.precision import DTYPES, SHORT_NAMES, Precision, precision_for
 from fulmen.runtime.registry import Registry
 from fulmen.runtime.strategies.base import SingleDeviceStrategy, Strategy
 from fulmen.runtime.strategies.ddp import DDPStrategy
@@ -164,27 +164,28 @@ def _take_parts(strategy: Any, accelerator: Any, given: dict[type, Any], precisi
         CheckpointIO: strategy._checkpoint_io,
         ClusterEnvironment: strategy.cluster_environment,
     }
+    # A strategy that has served one Trainer still holds the parts that it was given then, and flags overrule those.
+    reused, strategy._resolved = getattr(strategy, "_resolved", False), True
     for kind, part in own.items():
-        # A strategy that has served one Trainer still holds the parts that it was given then.
-        if part is not None and not (getattr(strategy, "_resolved", False) and (kind in given or precision)):
-            if given.setdefault(kind, part) is not part or (kind is Precision and precision):
-                raise error(ValueError)(f"The {owner} has its own {kind.__name__}, and a flag gives another. Keep one.")
+        clash = kind in given or (kind is Precision and precision)
+        if part is not None and clash and not reused and given.get(kind) is not part:
+            raise error(ValueError)(f"The {owner} has its own {kind.__name__}, and a flag gives another. Keep one.")
+        if part is not None and not clash:
+            given[kind] = part
     unset = accelerator in (None, "auto")
-    if strategy.accelerator is not None and not unset and not getattr(strategy, "_resolved", False):
-        raise error(ValueError)(f"The {owner} has its own accelerator, so leave accelerator={accelerator!r} out.")
-    strategy._resolved = True
     if strategy.accelerator is not None and unset:
         return strategy.accelerator
+    if strategy.accelerator is not None and not reused:
+        raise error(ValueError)(f"The {owner} has its own accelerator, so leave accelerator={accelerator!r} out.")
     devices = getattr(strategy, "_parallel_devices", None)
     if isinstance(strategy, SingleDeviceStrategy) and not getattr(strategy, "_takes_device", False):
         devices = [strategy.root_device]
-    if devices and (kind_name := devices[0].type) in ("cpu", "cuda", "mps"):
+    device_type = getattr(devices[0], "type", None) if devices else None
+    if device_type in ("cpu", "cuda", "mps"):
         if unset:
-            return kind_name
-        if accelerator in {"cpu", "cuda", "mps", "gpu"} - {kind_name, "" if kind_name == "cpu" else "gpu"}:
-            raise error(ValueError)(
-                f"The {owner} has {kind_name} devices, which accelerator={accelerator!r} cannot use."
-            )
+            return device_type
+        if accelerator in (("cuda", "mps", "gpu") if device_type == "cpu" else ("cpu",)):
+            raise error(ValueError)(f"The {owner} has {device_type} devices, so accelerator={accelerator!r} is wrong.")
     return accelerator
 
 
@@ -228,6 +229,4 @@ def _precision(name: str, device_type: str) -> Precision:
     if name == "16-mixed" and device_type == "cpu":
         rank_zero_warn("precision='16-mixed' is for GPUs. On the CPU, 'bf16-mixed' is used instead.")
         name = "bf16-mixed"
-    if name.endswith("-mixed"):
-        return MixedPrecision(name, device_type)
-    return Precision() if name == "32-true" else DoublePrecision() if name == "64-true" else HalfPrecision(name)
+    return precision_for(name, device_type)

@@ -1,4 +1,4 @@
-"""Ending a process whose job has failed, from a thread, since the main one may be blocked for good."""
+"""How a rank ends: in order at exit, or from a thread when its job has failed and the main one may be blocked."""
 
 import contextlib
 import multiprocessing
@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 GRACE_SECONDS = 4.0  # for the main thread to meet the error itself, run its hooks and begin a save
@@ -29,8 +29,9 @@ def postponed() -> Iterator[None]:
 def abort(reason: str, grace: float = GRACE_SECONDS) -> NoReturn:
     """Say why, wait a moment, then end this process and those that it started."""
     with _aborting:
-        with contextlib.suppress(OSError, ValueError):
-            print(f"\n{reason}", file=sys.stderr, flush=True)
+        if reason:
+            with contextlib.suppress(OSError, ValueError):
+                print(f"\n{reason}", file=sys.stderr, flush=True)
         time.sleep(grace)
         while _writes:
             time.sleep(0.1)
@@ -41,8 +42,24 @@ def abort(reason: str, grace: float = GRACE_SECONDS) -> NoReturn:
         os._exit(1)
 
 
+def at_exit(function: Callable[[], None], priority: int) -> None:
+    """Like `atexit`, but also in a `multiprocessing` child and never in a fork. Higher priorities run first."""
+    from multiprocessing.util import Finalize
+
+    Finalize(None, function, exitpriority=priority)
+
+
+def fatal_error() -> str | None:
+    """While the process exits: the exception that is ending it, in one line."""
+    for error in (sys.exc_info()[1], getattr(sys, "last_value", None)):
+        if error is not None and not isinstance(error, SystemExit):
+            return f"{type(error).__name__}: {error}".splitlines()[0][:500]
+    return None
+
+
 def _forget_parent() -> None:
     global _aborting
+    vars(sys).pop("last_value", None)
     children.clear()
     _writes.clear()
     _aborting = threading.Lock()

@@ -1,11 +1,13 @@
 """State dicts that read the same whether a module is compiled, wrapped or sharded."""
 
+import contextlib
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from torch.nn import Module
+from torch import Tensor
+from torch.nn import Module, Parameter
 
 from fulmen.utilities.exceptions import did_you_mean
 from fulmen.utilities.rank_zero import rank_zero_warn
@@ -116,3 +118,29 @@ def _keys(container: Any) -> Any:
 
 def _is_group(value: Any) -> bool:
     return not is_stateful(value) and holds_stateful(value)
+
+
+@contextlib.contextmanager
+def following_parameters(module: Module, optimizers: Iterable[Any]) -> Iterator[None]:
+    """Keep optimizers on a module's parameters, if the block replaces those with moved or sharded ones."""
+    owners = {id(value): (owner, name) for owner in module.modules() for name, value in owner._parameters.items()}
+    yield
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            for index, old in enumerate(group["params"]):
+                new = getattr(*owners[id(old)], old) if id(old) in owners else old
+                if new is not old and isinstance(new, Parameter):
+                    group["params"][index] = new
+                    if old in optimizer.state:
+                        optimizer.state[new] = {key: like(new, item) for key, item in optimizer.state.pop(old).items()}
+
+
+def like(target: Any, value: Any) -> Any:
+    """A whole tensor that has the shape of `target`, moved or sharded as that is. Anything else as it is."""
+    if not isinstance(value, Tensor) or is_dtensor(value) or value.shape != target.shape or value.ndim == 0:
+        return value
+    if not is_dtensor(target):
+        return value.to(target.device)
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value.detach(), target.device_mesh, target.placements, src_data_rank=None)

@@ -16,7 +16,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from fulmen.runtime import shutdown
+from fulmen.runtime import shards, shutdown
 from fulmen.runtime.accelerators import Accelerator
 from fulmen.runtime.checkpoint_io import CheckpointIO, TorchCheckpointIO, WrappingCheckpointIO, load_through
 from fulmen.runtime.flags import Flags
@@ -73,6 +73,7 @@ class Strategy:
     collective_count: Any = 0
     is_distributed: Any = False
     allows_inference_mode: Any = True
+    wraps_in_place = False  # whether `setup_module` hooks into the module's own forward, as sharding does
     is_sharded: Any = False  # whether state dicts need every rank
     restore_checkpoint_after_setup: Any = False
     lightning_restore_optimizer: Any = True
@@ -454,7 +455,8 @@ class Strategy:
         if state is not None:
             checkpoint, filepath = collect_state(dict(state), self._state_of), path
             for key, keep in (filter or {}).items():
-                checkpoint[key] = {name: value for name, value in checkpoint[key].items() if keep(name, value)}
+                if isinstance(checkpoint[key], Mapping):
+                    checkpoint[key] = {name: value for name, value in checkpoint[key].items() if keep(name, value)}
         with shutdown.postponed():
             self._write(checkpoint, filepath, storage_options)
 
@@ -485,6 +487,8 @@ class Strategy:
             self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
 
     def _read(self, path: PathLike, weights_only: bool | None) -> dict[str, Any]:
+        if type(self.checkpoint_io) is TorchCheckpointIO and (folder := shards.find_folder(path)):
+            return shards.read(shards.open_lazily(folder, weights_only))
         return load_through(self.checkpoint_io, path, weights_only=weights_only)
 
     def _state_of(self, obj: Any) -> Any:

@@ -1,4 +1,220 @@
-from fulmen.runtime.strategies.parallel import ParallelStrategy
+"""Data parallelism: a replica of the module on each rank, with gradients averaged during the backward pass."""
+
+import contextlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+
+from fulmen.runtime.accelerators import Accelerator
+from fulmen.runtime.checkpoint_io import CheckpointIO
+from fulmen.runtime.environments import ClusterEnvironment
+from fulmen.runtime.precision import Precision
+from fulmen.runtime.registry import Registry
+from fulmen.runtime.strategies.base import call_through
+from fulmen.runtime.strategies.parallel import DEFAULT_TIMEOUT, ProcessGroupStrategy
+from fulmen.utilities.dialect import current_dialect
+from fulmen.utilities.exceptions import check_choice
+
+_UNUSED_PARAMETERS = "Expected to have finished reduction in the prior iteration"
 
 
-class DDPStrategy(ParallelStrategy): ...
+class DDPStrategy(ProcessGroupStrategy):
+    """`DistributedDataParallel`, which gets any further keyword arguments.
+
+    `start_method` "popen" runs the script again for each rank; "spawn" and "fork" run only the training there.
+    """
+
+    strategy_name = "ddp"
+
+    def __init__(
+        self,
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
+        ddp_comm_state: object | None = None,
+        ddp_comm_hook: Callable[..., Any] | None = None,
+        ddp_comm_wrapper: Callable[..., Any] | None = None,
+        model_averaging_period: int | None = None,
+        process_group_backend: str | None = None,
+        timeout: timedelta | None = DEFAULT_TIMEOUT,
+        start_method: str = "popen",
+        precision: Precision | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(accelerator, parallel_devices, cluster_environment, checkpoint_io, precision_plugin, precision)
+        check_choice("start_method", start_method, ("popen", "spawn", "fork", "forkserver"), ValueError)
+        if hasattr(ddp_comm_state, "start_localSGD_iter") != (model_averaging_period is not None):
+            raise ValueError("Post-local SGD needs both `model_averaging_period` and a PostLocalSGDState. Give both.")
+        self._ddp_kwargs = kwargs
+        self._ddp_comm_state, self._ddp_comm_hook = ddp_comm_state, ddp_comm_hook
+        self._ddp_comm_wrapper, self._model_averaging_period = ddp_comm_wrapper, model_averaging_period
+        self._process_group_backend, self._timeout, self._start_method = process_group_backend, timeout, start_method
+        self._finds_unused_by_default = current_dialect().find_unused_parameters
+        self._averager: Any = None
+
+    @classmethod
+    def register_strategies(cls, strategy_registry: Registry) -> None:
+        methods = {"ddp": "popen", "ddp_spawn": "spawn", "ddp_fork": "fork", "ddp_notebook": "fork"}
+        for name, method in methods.items():
+            kind = DDPSpawnStrategy if method != "popen" and current_dialect().spawn_by_default else cls
+            strategy_registry.register(name, kind, f"DDP, started by {method}", start_method=method)
+            for finds in (True, False):
+                variant = f"{name}_find_unused_parameters_{str(finds).lower()}"
+                strategy_registry.register(variant, kind, variant, start_method=method, find_unused_parameters=finds)
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether a state dict needs every rank, as that of a `ZeroRedundancyOptimizer` does."""
+        return any(hasattr(optimizer, "consolidate_state_dict") for optimizer in self.optimizers)
+
+    @property
+    def _wrapper(self) -> Any:
+        """The Trainer's `DistributedDataParallel`, while it fits."""
+        model = getattr(self._model, "_orig_mod", self._model)
+        return model if isinstance(model, DistributedDataParallel) else None
+
+    # Setting up
+
+    def determine_ddp_device_ids(self) -> list[int] | None:
+        """`device_ids` for the wrapper."""
+        return None if self.root_device.type == "cpu" else [self.root_device.index]
+
+    def setup_module(self, module: Module) -> Module:
+        options = {"device_ids": self.determine_ddp_device_ids(), **self._ddp_kwargs}
+        if self._finds_unused_by_default and not self.precision_plugin.for_fabric:
+            options.setdefault("find_unused_parameters", True)
+        wrapper = DistributedDataParallel(module, **options)
+        if hook := self._ddp_comm_hook:
+            hook = self._ddp_comm_wrapper(hook) if self._ddp_comm_wrapper else hook
+            wrapper.register_comm_hook(self._ddp_comm_state, hook)
+        if self._model_averaging_period is not None:
+            from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+
+            warmup = self._ddp_comm_state.start_localSGD_iter  # type: ignore[attr-defined]
+            self._averager = PeriodicModelAverager(self._model_averaging_period, warmup)
+        return wrapper
+
+    def _setup_model(self, model: Module) -> Module:
+        return self.setup_module(model)
+
+    def configure_ddp(self) -> None:
+        """Wrap the Trainer's module."""
+        self.model = self._setup_model(self.model)
+
+    def _place_model(self, fitting: bool) -> None:
+        if fitting and self._layer_sync:
+            self.model = self._layer_sync.apply(self.model)
+        self.model_to_device()
+        self._synced_layers = fitting and self._layer_sync is not None
+        if fitting:
+            self.configure_ddp()
+        elif self.world_size > 1:  # the wrapper would have begun by giving every rank the first one's weights
+            ignored = getattr(self.model, "_ddp_params_and_buffers_to_ignore", ())
+            named = [*self.model.named_parameters(), *self.model.named_buffers()]
+            if tensors := [tensor.detach() for name, tensor in named if name not in ignored]:
+                dist._broadcast_coalesced(dist.group.WORLD, tensors, 250 * 2**20, 0)
+
+    def teardown(self) -> None:
+        self.model, self._averager = self.lightning_module, None
+        if getattr(self, "_synced_layers", False):
+            self.model, self._synced_layers = self._layer_sync.revert(self.model), False
+        super().teardown()
+
+    # Steps
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._step("training_step", "train_step_context", args, kwargs)
+        except RuntimeError as error:
+            if _UNUSED_PARAMETERS not in str(error):
+                raise
+            raise RuntimeError(
+                "Some parameters of the module had no part in the loss of the last training_step. If that is intended, "
+                "use strategy='ddp_find_unused_parameters_true' or DDPStrategy(find_unused_parameters=True)."
+            ) from error
+
+    def _run_step(self, name: str, args: Any, kwargs: Any) -> Any:
+        module, wrapper = self._lightning_module, self._wrapper
+        if wrapper is not None and name != "training_step":
+            return getattr(module, name)(*args, **kwargs)  # a rank with no batch to evaluate holds nobody up
+        if wrapper is None or module.automatic_optimization:
+            return super()._run_step(name, args, kwargs)
+
+        def manual_step(*args: Any, **kwargs: Any) -> Any:
+            output = module.training_step(*args, **kwargs)
+            wrapper.require_backward_grad_sync = False  # the backward passes are over: expect no other
+            return output
+
+        try:
+            return call_through(self._model, module, manual_step, args, kwargs)
+        finally:
+            wrapper.require_backward_grad_sync = True
+
+    def sync_buffers(self) -> None:
+        if (wrapper := self._wrapper) is not None:
+            if wrapper.will_sync_module_buffers():
+                wrapper._sync_buffers()
+            wrapper.require_forward_param_sync = False  # as after a forward without gradients
+
+    def no_backward_sync(self, module: Module) -> AbstractContextManager:
+        module = getattr(module, "_orig_mod", module)
+        return module.no_sync() if isinstance(module, DistributedDataParallel) else contextlib.nullcontext()
+
+    def pre_backward(self, closure_loss: Tensor) -> None:
+        if not self._lightning_module.automatic_optimization and self._expects_gradients():
+            wrapper = self._wrapper
+            wrapper.require_forward_param_sync = True
+            wrapper.reducer._rebuild_buckets()
+            searches = wrapper.find_unused_parameters and not wrapper.static_graph
+            wrapper.reducer.prepare_for_backward([closure_loss] if searches else [])
+
+    def _expects_gradients(self) -> bool:
+        wrapper = self._wrapper
+        return wrapper is not None and wrapper.require_backward_grad_sync and torch.is_grad_enabled()
+
+    def backward_without_loss(self) -> None:
+        if not self._expects_gradients():
+            return
+        wrapper = self._wrapper
+        parameters = [parameter for parameter in wrapper.parameters() if parameter.requires_grad]
+        with self._skipped_step(parameters):
+            nothing = sum(parameter.flatten()[:0].sum().real.float() for parameter in parameters)
+            wrapper.reducer.prepare_for_backward([nothing] if wrapper.find_unused_parameters else [])
+            self.precision_plugin.pre_backward(nothing, None).backward()
+
+    def sync_gradients(self) -> None:
+        if self._wrapper is None or self.world_size == 1:
+            return
+        parameters = list(self._wrapper.parameters())
+        present = self.exchange([parameter.grad is not None for parameter in parameters], "sync_gradients()")
+        for parameter, on_ranks in zip(parameters, zip(*present, strict=True), strict=True):
+            if any(on_ranks):
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                dist.all_reduce(parameter.grad.div_(self.world_size))
+
+    def optimizer_step(
+        self, optimizer: Any, closure: Callable[[], Any] | None = None, model: Module | None = None, **kwargs: Any
+    ) -> Any:
+        result = super().optimizer_step(optimizer, closure, model, **kwargs)
+        if self._averager is not None:
+            self._averager.average_parameters(optimizer.param_groups)
+        return result
+
+
+class DDPSpawnStrategy(DDPStrategy):
+    """Lightning 1.9's name for `DDPStrategy(start_method="spawn")`."""
+
+    strategy_name = "ddp_spawn"
+
+    def __init__(self, *args: Any, start_method: str = "spawn", **kwargs: Any) -> None:
+        super().__init__(*args, start_method=start_method, **kwargs)

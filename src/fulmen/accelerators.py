@@ -1,0 +1,22 @@
+"""Accelerators, and the registry of their names."""
+
+from fulmen.runtime.accelerators import (
+    Accelerator,
+    AcceleratorRegistry,
+    CPUAccelerator,
+    CUDAAccelerator,
+    MPSAccelerator,
+    find_usable_cuda_devices,
+)
+
+ACCELERATOR_REGISTRY = AcceleratorRegistry
+
+__all__ = [
+    "ACCELERATOR_REGISTRY",
+    "Accelerator",
+    "AcceleratorRegistry",
+    "CPUAccelerator",
+    "CUDAAccelerator",
+    "MPSAccelerator",
+    "find_usable_cuda_devices",
+]

@@ -1,0 +1,38 @@
+"""What can be passed in `plugins`: precision, checkpoint storage, cluster environments and layer syncing."""
+
+from fulmen.runtime.checkpoint_io import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
+from fulmen.runtime.environments import (
+    ClusterEnvironment,
+    KubeflowEnvironment,
+    LightningEnvironment,
+    LSFEnvironment,
+    MPIEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+from fulmen.runtime.layer_sync import LayerSync, TorchSyncBatchNorm
+from fulmen.runtime.precision import DoublePrecision, FSDPPrecision, HalfPrecision, MixedPrecision, Precision
+from fulmen.runtime.unsupported import BitsandbytesPrecision, DeepSpeedPrecision, TransformerEnginePrecision
+
+__all__ = [
+    "AsyncCheckpointIO",
+    "BitsandbytesPrecision",
+    "CheckpointIO",
+    "ClusterEnvironment",
+    "DeepSpeedPrecision",
+    "DoublePrecision",
+    "FSDPPrecision",
+    "HalfPrecision",
+    "KubeflowEnvironment",
+    "LSFEnvironment",
+    "LayerSync",
+    "LightningEnvironment",
+    "MPIEnvironment",
+    "MixedPrecision",
+    "Precision",
+    "SLURMEnvironment",
+    "TorchCheckpointIO",
+    "TorchElasticEnvironment",
+    "TorchSyncBatchNorm",
+    "TransformerEnginePrecision",
+]

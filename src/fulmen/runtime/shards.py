@@ -1,0 +1,213 @@
+"""Checkpoints that are folders: every rank's tensors through torch.distributed.checkpoint, the rest in `meta.pt`."""
+
+import contextlib
+import dataclasses
+import enum
+import io
+import os
+import pickle
+import posixpath
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fulmen.runtime.state import is_dtensor
+from fulmen.utilities import files, serialization
+from fulmen.utilities.apply_func import apply_to_collection, leaves
+from fulmen.utilities.serialization import DamagedCheckpointError
+from fulmen.utilities.types import PathLike
+
+_REST, _INDEX = "meta.pt", ".metadata"
+_ABANDONED_SECONDS = 3600
+
+Exchange = Callable[[Any, str], list[Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Source:
+    """Where the values of a stand-in on the meta device are stored."""
+
+    folder: str
+    name: str
+    index: Any
+
+
+def _beside(path: str, suffix: str) -> str:
+    parent, name = posixpath.split(path.replace(os.sep, "/").rstrip("/"))
+    return posixpath.join(parent, f".{name}.{suffix}")
+
+
+def find_folder(path: PathLike) -> str | None:
+    """The sharded checkpoint at a path, or the one that was there if its writer died while replacing it."""
+    for folder in (str(path), _beside(str(path), "replaced")):
+        if not folder.startswith(("http://", "https://")) and files.exists(folder):
+            parts = set(files.listdir(folder)) if files.is_dir(folder) else set()
+            return folder if parts & {_REST, _INDEX} else None
+    return None
+
+
+@contextlib.contextmanager
+def _plain_errors(kind: type[Exception], what: str) -> Iterator[None]:
+    from torch.distributed.checkpoint import CheckpointException
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is .*single process")
+            yield
+    except CheckpointException as error:
+        rank, (cause, _) = next(iter(error.failures.items()))
+        raise kind(f"{what} on rank {rank}: {cause.__context__ or cause}") from cause
+
+
+def _split(value: Any, beside_shards: bool = False) -> tuple[Any, Any]:
+    """A nested value with None for its distributed tensors, and those tensors. A module's buffers go with them."""
+    if is_dtensor(value) or (beside_shards and isinstance(value, Tensor)):
+        return None, value
+    if not isinstance(value, (Mapping, list, tuple)) or not any(map(is_dtensor, leaves(value))):
+        return value, None
+    items = dict(value) if isinstance(value, Mapping) else dict(enumerate(value))
+    holds_shards = any(map(is_dtensor, items.values()))
+    parts = {key: _split(item, holds_shards) for key, item in items.items()}
+    rest = {key: part[0] for key, part in parts.items()}
+    tensors = {key: part[1] for key, part in parts.items() if part[1] is not None}
+    return rest if isinstance(value, Mapping) else list(rest.values()), tensors
+
+
+def save(checkpoint: dict[str, Any], path: PathLike, rank: int, exchange: Exchange) -> None:
+    """Write on every rank into a folder beside `path`, which takes that name only once it is whole."""
+    import torch.distributed.checkpoint as dcp
+
+    partial, replaced = _beside(str(path), "partial"), _beside(str(path), "replaced")
+    if rank == 0:
+        _clear_abandoned(partial)
+    partial = exchange(partial, "a sharded save")[0]
+    rest, tensors = _split(checkpoint)
+    with _plain_errors(OSError, f"The checkpoint {path} could not be written"):
+        dcp.save(tensors or {}, checkpoint_id=partial)
+    if rank == 0:
+        serialization.save(rest, f"{partial}/{_REST}")
+        if files.exists(path):
+            files.remove(replaced)
+            _rename(str(path), replaced)
+        _rename(partial, str(path))
+        files.remove(replaced)
+    exchange(None, "the end of a sharded save")
+
+
+def _clear_abandoned(partial: str) -> None:
+    parent = posixpath.dirname(partial) or "."
+    files.makedirs(parent)
+    files.remove(partial)
+    for name in files.listdir(parent):
+        if name.startswith(".") and name.endswith(".partial") and files.is_local(parent):
+            other = f"{parent}/{name}"
+            times = [files.modified(other), *(files.modified(f"{other}/{part}") for part in files.listdir(other))]
+            if time.time() - max(times) > _ABANDONED_SECONDS:
+                files.remove(other)
+
+
+def _rename(old: str, new: str) -> None:
+    if files.is_local(old):
+        os.replace(files.local_path(old), files.local_path(new))
+        files.sync_folder(os.path.dirname(files.local_path(new)) or ".")
+    else:
+        files.get_filesystem(old).mv(old, new, recursive=True)
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    """torch keeps the index of a folder as a pickle. This reads the records that belong in one, and runs nothing."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        module = module.replace("pathlib._local", "pathlib")
+        records = ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
+        if module in (*records, "torch", "torch.serialization", "pathlib") and "." not in name:
+            found = super().find_class(module, name)
+            is_record = module in records and (dataclasses.is_dataclass(found) or isinstance(found, enum.EnumMeta))
+            if is_record or isinstance(found, torch.dtype) or name in ("Size", "_get_layout"):
+                return found
+            if name.endswith("Path"):
+                return lambda *parts: "/".join(parts)
+        raise pickle.UnpicklingError(f"it names {module}.{name}, which has no place there")
+
+
+def open_lazily(
+    path: PathLike, weights_only: bool | None, rank: int = 0, world_size: int = 1, exchange: Exchange | None = None
+) -> dict[str, Any]:
+    """Verify a folder, sharing the work among the ranks, and read all but its tensors: `read` gets those."""
+    folder, problem = str(path), None
+    try:
+        with files.open_file(f"{folder}/{_INDEX}") as file:
+            index = _IndexUnpickler(file).load()
+        for part in list(index.storage_data.values())[rank::world_size]:
+            serialization.verify(_stored_bytes(folder, part))
+        if not files.exists(f"{folder}/{_REST}"):
+            problem = f"it has no {_REST}"
+    except Exception as error:
+        problem = f"{type(error).__name__}: {error}"
+    problems = [problem] if exchange is None else exchange(problem, "a sharded load")
+    if problem := next(filter(None, problems), None):
+        raise DamagedCheckpointError(f"The sharded checkpoint {folder} is damaged or incomplete ({problem}).")
+
+    checkpoint = serialization.load(f"{folder}/{_REST}", "cpu", weights_only)
+    stored_at = {place.fqn: part for place, part in index.storage_data.items()}
+    for name, entry in index.state_dict_metadata.items():
+        if hasattr(entry, "size"):
+            value = torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
+            vars(value)["_source"] = _Source(folder, name, index)
+        else:
+            value = serialization.load(_stored_bytes(folder, stored_at[name]), "cpu", weights_only)
+        _place(checkpoint, index.planner_data[name], value)
+    return checkpoint
+
+
+def _stored_bytes(folder: str, part: Any) -> io.BytesIO:
+    with files.open_file(f"{folder}/{posixpath.basename(part.relative_path)}") as file:
+        file.seek(part.offset)
+        data = file.read(part.length)
+    if len(data) < part.length or not data.startswith(b"PK"):
+        raise EOFError(f"{part.relative_path} is cut short or overwritten")
+    return io.BytesIO(data)
+
+
+def _place(container: Any, keys: tuple[Any, ...], value: Any) -> None:
+    """Put a value at a path of keys, which torch has turned into strings, making containers as needed."""
+    key = keys[0]
+    if isinstance(container, list):
+        key = int(key)
+        container.extend([None] * (key + 1 - len(container)))
+    else:
+        key = int(key) if key not in container and key.isdigit() and int(key) in container else key
+        container.setdefault(key, None)
+    if len(keys) == 1:
+        container[key] = value
+        return
+    if container[key] is None:
+        container[key] = [] if isinstance(keys[1], int) else {}
+    _place(container[key], keys[1:], value)
+
+
+def read(value: Any, layouts: Mapping[int, Tensor] | None = None) -> Any:
+    """A nested value with its stand-ins read: whole, or just this rank's part if `layouts[id(it)]` is distributed."""
+    wanted = {id(tensor): tensor for tensor in leaves(value) if "_source" in vars(tensor)}
+    if not wanted:
+        return value
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
+
+    loaded = {}
+    for key, tensor in wanted.items():
+        layout: Any = (layouts or {}).get(key)
+        sharded = is_dtensor(layout) and layout.shape == tensor.shape
+        template = layout if sharded else torch.empty_like(tensor, device="cpu")
+        loaded[key] = torch.empty_like(template, dtype=tensor.dtype)
+    sources = {key: vars(tensor)["_source"] for key, tensor in wanted.items()}
+    first = next(iter(sources.values()))
+    reader: Any = (dcp.FileSystemReader if files.is_local(first.folder) else FsspecReader)(first.folder)
+    reader.read_metadata = lambda *_, **__: first.index
+    with _plain_errors(DamagedCheckpointError, f"The sharded checkpoint {first.folder} could not be read"):
+        dcp.load({sources[key].name: tensor for key, tensor in loaded.items()}, storage_reader=reader, no_dist=True)
+    return apply_to_collection(value, Tensor, lambda tensor: loaded.get(id(tensor), tensor))

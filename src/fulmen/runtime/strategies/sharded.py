@@ -1,0 +1,188 @@
+"""What strategies with distributed parameters share: meta-device start-up, and state on any number of ranks."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from fulmen.runtime import shards
+from fulmen.runtime.checkpoint_io import TorchCheckpointIO
+from fulmen.runtime.state import is_dtensor, like, plain_key, plain_state_dict
+from fulmen.runtime.strategies.base import call_through
+from fulmen.runtime.strategies.parallel import ProcessGroupStrategy
+from fulmen.utilities.apply_func import apply_to_collection
+from fulmen.utilities.exceptions import MisconfigurationException
+from fulmen.utilities.rank_zero import rank_zero_warn
+from fulmen.utilities.types import PathLike
+
+
+def own_tensors(module: Module) -> list[tuple[str, Tensor]]:
+    """The parameters and buffers that belong to a module itself, not to its children."""
+    return [*module.named_parameters(recurse=False, remove_duplicate=False), *module.named_buffers(recurse=False)]
+
+
+def materialise(modules: Iterable[Module], device: torch.device) -> None:
+    """Give memory and, through `reset_parameters`, values to tensors on the meta device. Ties are kept."""
+    todo = [(module, own_tensors(module)) for module in modules]
+    made: dict[int, Tensor] = {}
+    uninitialised = set()
+    for module, tensors in todo:
+        if not any(tensor.is_meta for _, tensor in tensors):
+            continue
+        module._apply(lambda it: torch.empty_like(it, device=device) if it.is_meta else it, recurse=False)
+        for name, tensor in tensors:
+            setattr(module, name, made.setdefault(id(tensor), getattr(module, name)))
+        if reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
+            reset()
+        else:
+            uninitialised.add(type(module).__name__)
+    if uninitialised:
+        names = ", ".join(sorted(uninitialised))
+        rank_zero_warn(f"{names} left the meta device with no values. Load a checkpoint, or add reset_parameters().")
+
+
+def fsdp_units(module: Module) -> list[Any]:
+    """The parts of a module that `fully_shard` manages."""
+    from torch.distributed.fsdp import FSDPModule
+
+    return [part for part in module.modules() if isinstance(part, FSDPModule)]
+
+
+class ShardedStrategy(ProcessGroupStrategy):
+    """Parameters are DTensors. A checkpoint is one ordinary file or a folder of shards, and either loads anywhere."""
+
+    is_sharded = True
+    restore_checkpoint_after_setup = True
+    allows_inference_mode = False
+    _saves_shards = False
+
+    def _configure_launcher(self) -> None:
+        if self._saves_shards and type(self.checkpoint_io) is not TorchCheckpointIO:
+            raise MisconfigurationException(
+                f"torch.distributed.checkpoint writes sharded checkpoints, so {type(self.checkpoint_io).__name__} would"
+                " go unused. Remove the plugin, or have the strategy save full checkpoints."
+            )
+        super()._configure_launcher()
+
+    def module_to_device(self, module: Module) -> None:
+        """Does nothing: a module may fit on its device only once it is sharded."""
+
+    def tensor_init_context(self, empty_init: bool | None = None) -> AbstractContextManager:  # type: ignore[override]
+        if self.precision_plugin.for_fabric:
+            return super().tensor_init_context(empty_init)
+        return self.module_init_context(empty_init)
+
+    @contextlib.contextmanager
+    def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        """Create modules in the precision, in host memory or, with `empty_init`, on the meta device."""
+        place = torch.device("meta") if empty_init else contextlib.nullcontext()
+        with place, self.precision_plugin.module_init_context():
+            yield
+
+    @contextlib.contextmanager
+    def no_backward_sync(self, module: Module) -> Iterator[None]:
+        units = fsdp_units(module)
+        for unit in units:
+            unit.set_requires_gradient_sync(False, recurse=False)
+        try:
+            yield
+        finally:
+            for unit in units:
+                unit.set_requires_gradient_sync(True, recurse=False)
+
+    def block_backward_sync(self) -> AbstractContextManager:
+        """The Trainer syncs each backward pass, since holding gradients back would keep them whole on every rank."""
+        return contextlib.nullcontext()
+
+    def _place_model(self, fitting: bool) -> None:
+        module = self.lightning_module
+        if not getattr(module, "_is_distributed", False):  # it stays so from one run to the next
+            self.setup_module(self._layer_sync.apply(module) if self._layer_sync else module)
+            module._is_distributed = True
+        self._root_is_unit = module in fsdp_units(module)
+
+    def _step(self, name: str, context: str, args: Any, kwargs: Any) -> Any:
+        module = self.lightning_module
+        with getattr(self.precision_plugin, context)():
+            if self._root_is_unit:  # its parameters are gathered when its forward begins
+                return call_through(self.model, module, getattr(module, name), args, kwargs)
+            return getattr(module, name)(*args, **kwargs)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step("training_step", "train_step_context", args, kwargs)
+
+    def backward_without_loss(self) -> None:
+        if self.meet("a step without a loss", timeout=float("inf")) is None:
+            raise RuntimeError(
+                f"training_step returned None on rank {self.global_rank} but not on every rank. With sharded parameters"
+                " the others' backward pass needs this one: skip on all ranks, or return a loss multiplied by zero."
+            )
+
+    def teardown(self) -> None:
+        for unit in fsdp_units(self.lightning_module or Module()):
+            unit.reshard()  # so that the next run's optimizers get the shards
+        super().teardown()
+
+    # State
+
+    def _for_saving(self, state: Any) -> Any:
+        """Shards as they are, or whole tensors in the first rank's host memory."""
+
+        def whole(tensor: Any) -> Tensor:
+            if not is_dtensor(tensor):
+                return tensor
+            gathered = tensor.to(self.root_device).full_tensor()
+            return gathered.cpu() if self.is_global_zero else torch.empty_like(gathered, device="meta")
+
+        return state if self._saves_shards else apply_to_collection(state, Tensor, whole)
+
+    def get_module_state_dict(self, module: Module) -> dict[str, Any]:
+        state = plain_state_dict(module)
+        state.update(self._for_saving(state))  # in place, for the sake of `_metadata`
+        return state
+
+    def get_optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        return self._for_saving(optimizer.state_dict())
+
+    def load_module_state_dict(self, module: Module, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
+        targets = plain_state_dict(module)
+        pairs = {key: targets[plain_key(key)] for key in state_dict if isinstance(targets.get(plain_key(key)), Tensor)}
+        state = shards.read(dict(state_dict), {id(state_dict[key]): target for key, target in pairs.items()})
+        state.update({key: like(target, state[key]) for key, target in pairs.items()})
+        return super().load_module_state_dict(module, state, strict)
+
+    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        keys = [key for group in state["param_groups"] for key in group["params"]]
+        owners = dict(zip(keys, self.precision_plugin.main_params(optimizer), strict=False))
+        saved = {key: entry for key, entry in state["state"].items() if key in owners}
+        saved = shards.read(saved, {id(item): owners[key] for key, entry in saved.items() for item in entry.values()})
+        fitted = {key: {name: like(owners[key], it) for name, it in entry.items()} for key, entry in saved.items()}
+        optimizer.load_state_dict({**state, "state": {**state["state"], **fitted}})
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        rest = super().load_checkpoint(*args, **kwargs)
+        # The Trainer hands these two back to us, and each rank then reads only its part of them.
+        later = () if self.precision_plugin.for_fabric else ("state_dict", "optimizer_states")
+        return {key: value if key in later else shards.read(value) for key, value in rest.items()}
+
+    def _restore(self, obj: Any, saved: Any, strict: bool) -> None:
+        super()._restore(obj, saved if isinstance(obj, (Module, Optimizer)) else shards.read(saved), strict)
+
+    def _write(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any) -> None:
+        if not self._saves_shards:
+            super()._write(self._for_saving(checkpoint), path, storage_options)
+        elif storage_options is not None:
+            raise TypeError(f"A sharded checkpoint has no use for storage_options={storage_options!r}. Leave it out.")
+        else:
+            shards.save(checkpoint, path, self.global_rank, self.exchange)
+
+    def _read(self, path: PathLike, weights_only: bool | None) -> dict[str, Any]:
+        folder = shards.find_folder(path)
+        if folder is None:
+            return super()._read(path, weights_only)
+        return shards.open_lazily(folder, weights_only, self.global_rank, self.world_size, self.exchange)

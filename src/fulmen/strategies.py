@@ -1,0 +1,26 @@
+"""Strategies, and the registry of their names."""
+
+from fulmen.runtime.resolve import StrategyRegistry
+from fulmen.runtime.strategies.base import SingleDeviceStrategy, Strategy
+from fulmen.runtime.strategies.ddp import DDPSpawnStrategy, DDPStrategy
+from fulmen.runtime.strategies.dp import DataParallelStrategy
+from fulmen.runtime.strategies.fsdp import FSDPStrategy
+from fulmen.runtime.strategies.model_parallel import ModelParallelStrategy
+from fulmen.runtime.strategies.parallel import ParallelStrategy
+from fulmen.runtime.unsupported import DeepSpeedStrategy
+
+STRATEGY_REGISTRY = StrategyRegistry
+
+__all__ = [
+    "STRATEGY_REGISTRY",
+    "DDPSpawnStrategy",
+    "DDPStrategy",
+    "DataParallelStrategy",
+    "DeepSpeedStrategy",
+    "FSDPStrategy",
+    "ModelParallelStrategy",
+    "ParallelStrategy",
+    "SingleDeviceStrategy",
+    "Strategy",
+    "StrategyRegistry",
+]
