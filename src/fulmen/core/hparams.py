@@ -16,13 +16,13 @@ from fulmen.utilities.exceptions import did_you_mean
 from fulmen.utilities.parsing import AttributeDict, collect_init_args
 from fulmen.utilities.rank_zero import rank_zero_warn
 
-_given: ContextVar[dict[str, Any] | None] = ContextVar("given_hyperparameters", default=None)
+_given: ContextVar[tuple[type, dict[str, Any]] | None] = ContextVar("given_hyperparameters", default=None)
 
 
 @contextlib.contextmanager
-def given_hyperparameters(hparams: dict[str, Any], instantiator: str) -> Iterator[None]:
-    """Within the block, `save_hyperparameters` records this configuration instead of the built arguments."""
-    token = _given.set({**hparams, "_instantiator": instantiator})
+def given_hyperparameters(cls: type, hparams: dict[str, Any]) -> Iterator[None]:
+    """Within the block, an object of this class records `hparams` instead of the arguments it was built with."""
+    token = _given.set((cls, hparams))
     try:
         yield
     finally:
@@ -30,8 +30,8 @@ def given_hyperparameters(hparams: dict[str, Any], instantiator: str) -> Iterato
 
 
 def _constructor_arguments(obj: Any, frame: FrameType) -> dict[str, Any]:
-    if (given := _given.get()) is not None:
-        return given
+    if (given := _given.get()) is not None and type(obj) is given[0]:
+        return given[1]
     if dataclasses.is_dataclass(obj):
         return {field.name: getattr(obj, field.name) for field in dataclasses.fields(obj) if field.init}
     calls = collect_init_args(frame, [], classes=(type(obj), HyperparametersMixin))
