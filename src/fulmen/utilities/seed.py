@@ -111,7 +111,7 @@ def generator_state(generator: Any) -> Any:
         return generator.get_state()
     if hasattr(generator, "getstate"):
         return generator.getstate()
-    return _pack(generator.bit_generator.state if hasattr(generator, "bit_generator") else generator.get_state(False))
+    return _pack(generator.get_state(False) if hasattr(generator, "get_state") else generator.bit_generator.state)
 
 
 def set_generator_state(generator: Any, state: Any) -> None:
@@ -120,7 +120,7 @@ def set_generator_state(generator: Any, state: Any) -> None:
         generator.set_state(state.cpu())
     elif hasattr(generator, "setstate"):
         generator.setstate((state[0], tuple(state[1]), state[2]))
-    elif hasattr(generator, "bit_generator"):
+    elif not hasattr(generator, "set_state"):
         generator.bit_generator.state = _unpack(state)
     else:
         generator.set_state(_unpack(state))
