@@ -46,6 +46,7 @@ class Dialect:
     # Callbacks and the Tuner
     learning_rates_are_metrics: bool = True  # LearningRateMonitor also fills callback_metrics
     swa_renews_in_one_step: bool = True  # the batch norm epoch counts as one optimizer step
+    rewinds_pruned_weights: bool = True  # 1.9 rewinds a copy that the next forward pass overwrites
     trials_validate_first: bool = False
     applies_found_rate: bool = True  # by default, and to the live optimizer too
     loss_slope_per_rate: bool = True  # rather than per step, in the range test's suggestion
