@@ -49,6 +49,7 @@ class Control:
         self._waiting: str | None = None
         self._meeting: str | None = None
         self._visits: tuple[str, Counter[str]] = "", Counter()
+        self._baseline: dict[str, int] = {}  # gloo also counts send and recv, so totals drift apart
         self._pid = os.getpid()
         # Weak, so that the program's own `destroy_process_group()` really closes them.
         self._world: Any = weakref.ref(dist.group.WORLD)
@@ -85,7 +86,10 @@ class Control:
     def _record(self) -> Record | None:
         if not self._is_open():
             return None
-        return Record(self.rank, self.calls, collective_counts(self._group()), self._waiting, self._meeting)
+        record = Record(self.rank, self.calls, {}, self._waiting, self._meeting)
+        for name, count in collective_counts(self._group()).items():
+            record.counts[name] = count - self._baseline.get(name, 0)
+        return record
 
     @property
     def collective_count(self) -> int:
@@ -105,7 +109,7 @@ class Control:
         except RuntimeError as error:
             raise RuntimeError(f"Rank {self.rank} waited in {tag}, but {self._who_left()}.") from error
         finally:
-            self._waiting = None
+            self._baseline, self._waiting = collective_counts(self._group()), None
         if len(set(tags)) > 1:
             places = self.exchange((tag, users_line(sys._getframe())), "a report of disagreement")
             first_ranks = {place: rank for rank, place in reversed(list(enumerate(places)))}
@@ -136,7 +140,8 @@ class Control:
 
     def position(self) -> str:
         """Names this point in the order of collectives, alike on all ranks that are at it."""
-        return f"{self.calls}.{self._world()._get_sequence_number_for_group()}"
+        record: Any = self._record()
+        return f"{self.calls}.{record.counts.get(self._world().group_name)}"
 
     def meet(self, key: str, obj: Any, timeout: float) -> list[Any] | None:
         """Exchange objects if every rank comes with this key. All callers get the same verdict, from the store."""
@@ -173,7 +178,7 @@ class Control:
         mine: Any = self._record()
         return any(
             other.calls > mine.calls
-            or other.is_ahead_of(mine)
+            or (other.calls == mine.calls and not other.waiting and other.is_ahead_of(mine))
             or (other.calls == mine.calls and other.rank > self.rank and other.meeting not in (None, place))
             for other in self.watchdog.records()
         )

@@ -214,7 +214,7 @@ class MultiprocessingLauncher(Launcher):
                 inbox, outbox = context.Pipe(duplex=False)
                 place = (variables | {"LOCAL_RANK": str(rank)}, strategy.num_processes, strategy.global_rank + rank)
                 arguments = (job if forks else _Parcel(job), *place, outbox, alive, keep_alive if forks else None)
-                process = context.Process(target=_run_rank, args=arguments)
+                process = context.Process(target=_run_rank, args=arguments, name=f"fulmen-rank-{rank}")
                 process.start()
                 self._processes.append(process)
                 outbox.close()

@@ -26,13 +26,13 @@ def postponed() -> Iterator[None]:
         _writes.pop()
 
 
-def abort(reason: str, grace: float = GRACE_SECONDS) -> NoReturn:
-    """Say why, wait a moment, then end this process and those that it started."""
+def abort(reason: str, blocked: bool = False) -> NoReturn:
+    """Say why, wait a moment unless the main thread is known to be blocked, then end this process and those that it started."""
     with _aborting:
         if reason:
             with contextlib.suppress(OSError, ValueError):
                 print(f"\n{reason}", file=sys.stderr, flush=True)
-        time.sleep(grace)
+        time.sleep(0 if blocked else GRACE_SECONDS)
         while _writes:
             time.sleep(0.1)
         for process in (*children, *multiprocessing.active_children()):

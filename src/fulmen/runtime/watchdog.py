@@ -38,7 +38,7 @@ class Record:
 
     rank: int
     calls: int = 0  # exchanges entered on the control group
-    counts: dict[str, int] = dataclasses.field(default_factory=dict)  # collectives issued, by process group
+    counts: dict[str, int] = dataclasses.field(default_factory=dict)  # collectives since the last one, by group
     waiting: str | None = None  # the tag of the exchange that it is in
     meeting: str | None = None
     blocked: str | None = None  # what it has been stuck in for a while
@@ -92,15 +92,17 @@ def find_disagreement(records: list[Record], world_size: int) -> list[Record]:
     """Ranks that provably wait for each other, or nothing."""
     for one in records:
         for other in records:
-            skipped_exchange = one.waiting and other.calls < one.calls
-            if one.blocked and other.left and (skipped_exchange or one.is_ahead_of(other)):
+            skipped_exchange = one.waiting and other.calls < one.calls and not other.waiting
+            skipped_collective = not one.waiting and other.calls == one.calls and one.is_ahead_of(other)
+            if one.blocked and other.left and (skipped_exchange or skipped_collective):
                 return [one, other]
             if one.blocked and other.blocked and skipped_exchange and other.is_ahead_of(one):
                 return [one, other]
     # With every rank stuck in one of torch's collectives, different ones prove it. A backward may only be slow.
     raw = [record for record in records if str(record.blocked).startswith("torch.")]
     backward = [record for record in records if record.blocked == _BACKWARD]
-    if raw and len(raw) + len(backward) == world_size and all(r.counts.keys() == raw[0].counts.keys() for r in records):
+    comparable = len({(record.calls, *record.counts) for record in records}) == 1
+    if raw and comparable and len(raw) + len(backward) == world_size:
         kinds = {record.blocked: record for record in raw + [r for r in backward if not raw[0].is_ahead_of(r)]}
         if len(kinds) > 1:
             return list(kinds.values())
@@ -195,4 +197,4 @@ class Watchdog:
     def _judge(self) -> None:
         if culprits := find_disagreement(self.records(), self.world_size):
             lines = [str(record) for record in sorted(culprits, key=lambda record: record.rank)]
-            shutdown.abort(describe_disagreement(lines), grace=0)
+            shutdown.abort(describe_disagreement(lines), blocked=True)

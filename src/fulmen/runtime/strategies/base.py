@@ -37,25 +37,35 @@ class _SkipInitialisation(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+class _Detour:
+    """Takes the place of a module's `forward` for one call, and runs another method instead."""
+
+    def __init__(self, module: Module, method: Callable[..., Any]) -> None:
+        self.attributes, self.own_forward = vars(module), vars(module).get("forward")
+        self.real_forward, self.method, self.taken = module.forward, method, False
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.taken:
+            return self.real_forward(*args, **kwargs)
+        self.taken = True
+        if not torch.compiler.is_compiling():  # the compiler would not notice the change
+            self.end()
+        return self.method(*args, **kwargs)
+
+    def end(self) -> None:
+        self.attributes.pop("forward", None)
+        if self.own_forward is not None:
+            self.attributes["forward"] = self.own_forward
+
+
 def call_through(wrapper: Module, module: Module, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call a method of `module` as if it were the forward of the wrapper around it, which has work to do then."""
-    attributes = vars(module)
-    own_forward = attributes.get("forward")
-
-    def restore() -> None:
-        attributes.pop("forward", None)
-        if own_forward is not None:
-            attributes["forward"] = own_forward
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        restore()  # the method may well call the real forward
-        return method(*args, **kwargs)
-
-    attributes["forward"] = forward
+    detour = _Detour(module, method)
+    detour.attributes["forward"] = detour.forward
     try:
         return wrapper(*args, **kwargs)
     finally:
-        restore()
+        detour.end()
 
 
 class Strategy:
