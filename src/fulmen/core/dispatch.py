@@ -63,7 +63,7 @@ class Hooks:
         trainer, module, find = self.trainer, self.module, self.find
         listeners = [*trainer.callbacks, module] if order is None else order
         if self.unfinished is not None:
-            listeners = [it for it in listeners if self.label(it) in self.unfinished]
+            listeners = [it for it in listeners if hasattr(it, "always_listens") or self.label(it) in self.unfinished]
             self.unfinished = None
         outer, self.current = self.current, name
         for listener in listeners:
@@ -76,7 +76,7 @@ class Hooks:
         """The listeners with a hook of their own that the running `notify` has not reached."""
         listener, listeners = self.turn
         later = listeners[[id(it) for it in listeners].index(id(listener)) + 1 :] if listeners else []
-        return [it for it in later if is_overridden(name, it)]
+        return [it for it in later if not hasattr(it, "always_listens") and is_overridden(name, it)]
 
     def label(self, listener: Any) -> str:
         """A name that finds the same listener in another process."""

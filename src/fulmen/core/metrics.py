@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fulmen.data.sizes import extract_batch_size
+from fulmen.utilities.apply_func import move_data_to_device
 from fulmen.utilities.exceptions import MisconfigurationException, did_you_mean
 
 _TRAINING_HOOKS = """training_step training_step_end on_train_batch_start on_train_batch_end on_before_backward backward
@@ -77,6 +78,22 @@ def is_metric(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torchmetrics"), "Metric", ()))
 
 
+def metric_objects(module: Any) -> dict[str, Any]:
+    """The torchmetrics objects inside a module, by name."""
+    return {name: it for name, it in module.named_modules() if is_metric(it)} if "torchmetrics" in sys.modules else {}
+
+
+def metric_state(metric: Any) -> dict[str, Any]:
+    """What a metric object has accumulated, which its `state_dict` leaves out."""
+    return {name: getattr(metric, name) for name in (*metric._defaults, "_update_count")}
+
+
+def set_metric_state(metric: Any, state: dict[str, Any]) -> None:
+    for name, value in move_data_to_device(state, metric.device).items():
+        setattr(metric, name, value)
+    metric._computed = None
+
+
 def combine(reduction: str, total: Any, value: Any) -> Any:
     """Fold a value into a running sum, minimum or maximum."""
     if reduction in ("mean", "sum"):
@@ -132,6 +149,7 @@ class MetricStore:
         self.entries: dict[tuple[str, str, str | None], Entry] = {}
         self.by_call: dict[tuple[Any, ...], Entry] = {}  # so that a call's arguments are checked only once
         self.in_steps = False  # whether readers see step values; otherwise they see the epoch's
+        self.has_step_values = False
         self.distributed = False
         self.loader_idx: int | None = None
         self.batch: Any = None
@@ -153,6 +171,7 @@ class MetricStore:
             changed = [key for key, it in options._asdict().items() if it != getattr(entry.options, key)]
             raise MisconfigurationException(f"`{hook}` logs {name!r} twice, with different {', '.join(changed)}.")
         entry.options = options
+        self.has_step_values = self.has_step_values or bool(options.on_step)
         return entry
 
     def record(self, entry: Entry, value: Any, batch_size: int | None) -> None:
@@ -240,7 +259,7 @@ class MetricStore:
             if entry.metric is not None:
                 entry.metric.reset()
         self.entries, self.by_call, self.unsynced = {}, {}, {}
-        self.in_steps, self.loader_idx, self.batch = False, None, None
+        self.in_steps, self.has_step_values, self.loader_idx, self.batch = False, False, None, None
 
     def state_dict(self) -> list[dict[str, Any]]:
         """The running values, for a checkpoint in the middle of an epoch."""

@@ -41,9 +41,9 @@ class SideStreamCopy:
 class Feed:
     """An iterator of (batch, batch index, loader index) that knows when it has given its last."""
 
-    def __init__(self, combined: CombinedLoader, looks_ahead: bool | None = None) -> None:
+    def __init__(self, combined: CombinedLoader, looks_ahead: bool | None = None, limit: float = math.inf) -> None:
         self.combined = combined
-        self.length = self._full_length = combined._length()
+        self.length = self._full_length = min(combined._length(), limit)
         self.looks_ahead = self.length == math.inf if looks_ahead is None else looks_ahead
         self.copy_ahead: SideStreamCopy | None = None
         self.fetched = 0
@@ -206,9 +206,10 @@ class ResumableFeed(Feed):
         """From here on, batches are fetched for the first time."""
         self._redraw.clear()
 
-    def skip_to(self, fetched: int) -> None:
-        """Begin a pass whose batches are numbered from `fetched`, which is how Lightning's checkpoints resume."""
-        self.start()
+    def skip_to(self, fetched: int, begun: bool = False) -> None:
+        """Number a new pass's batches from `fetched`, which is how Lightning's checkpoints resume."""
+        if not begun:
+            self.start()
         self.fetched += fetched
         self._pulled += fetched
         self.done = self.done or self.fetched >= self.length

@@ -1,0 +1,437 @@
+"""Saving checkpoints on a schedule, and keeping the best."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import time
+import weakref
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fulmen.callbacks.early_stopping import describe_missing_monitor
+from fulmen.core.callback import Callback
+from fulmen.utilities import files
+from fulmen.utilities.exceptions import MisconfigurationException, check_choice
+from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
+
+if TYPE_CHECKING:
+    from fulmen.core.module import LightningModule
+    from fulmen.trainer.trainer import Trainer
+
+_FIELD = re.compile(r"\{([^{}:!]+)([^{}]*)\}")
+_RANKING = ("best_model_score", "best_k_models", "kth_best_model_path", "kth_value", "last_model_path")
+
+
+class Checkpoint(Callback):
+    """The base of callbacks that save checkpoints. They run after all the others."""
+
+
+class ModelCheckpoint(Checkpoint):
+    """Saves after each epoch, or every `every_n_epochs`, `every_n_train_steps` or `train_time_interval`.
+
+    It keeps the `save_top_k` best by `monitor`, or without one the newest; -1 keeps all. `filename` may hold logged
+    names as format fields, such as "{epoch}-{val_loss:.2f}". `save_last` also keeps the newest as "last.ckpt", or
+    with "link" as a link.
+    """
+
+    CHECKPOINT_JOIN_CHAR = "-"
+    CHECKPOINT_EQUALS_CHAR = "="
+    CHECKPOINT_NAME_LAST = "last"
+    FILE_EXTENSION = ".ckpt"
+    STARTING_VERSION = 1
+
+    _displaced = ""  # the file to delete once the one being written is safe
+    _defer_save_until_validation = False
+    _last_checkpoint_saved = ""
+    _owns_resumed_file = False
+    _folder_is_derived = False
+
+    def __init__(
+        self,
+        dirpath: Any = None,
+        filename: str | None = None,
+        monitor: str | None = None,
+        verbose: bool = False,
+        save_last: bool | str | None = None,
+        save_top_k: int = 1,
+        save_on_exception: bool = False,
+        save_weights_only: bool = False,
+        mode: str = "min",
+        auto_insert_metric_name: bool = True,
+        every_n_train_steps: int | None = None,
+        train_time_interval: timedelta | None = None,
+        every_n_epochs: int | None = None,
+        save_on_train_epoch_end: bool | None = None,
+        enable_version_counter: bool = True,
+    ) -> None:
+        check_choice("mode", mode, ("min", "max"))
+        _check_schedule(save_top_k, monitor, every_n_train_steps, every_n_epochs, train_time_interval)
+        if save_last == "link" and dirpath and not files.is_local(dirpath):
+            raise ValueError(f"save_last='link' needs a local folder, not {dirpath}. Use save_last=True.")
+        local = dirpath and files.is_local(dirpath)
+        self.dirpath: Any = os.path.realpath(files.local_path(dirpath)) if local else dirpath
+        self.filename, self.monitor, self.mode, self.verbose = filename, monitor, mode, verbose
+        self.save_last, self.save_top_k, self.save_on_exception = save_last, save_top_k, save_on_exception
+        self.save_weights_only, self.auto_insert_metric_name = save_weights_only, auto_insert_metric_name
+        self._save_on_train_epoch_end, self._enable_version_counter = save_on_train_epoch_end, enable_version_counter
+        by_default = every_n_train_steps is None and train_time_interval is None and every_n_epochs is None
+        self._every_n_epochs = 1 if by_default else every_n_epochs or 0
+        self._every_n_train_steps, self._train_time_interval = every_n_train_steps or 0, train_time_interval
+        self._last_global_step_saved = 0
+        self._last_time_checked: float | None = None
+        self.current_score: Tensor | None = None
+        self.best_model_score: Tensor | None = None
+        self.best_k_models: dict[str, Tensor] = {}
+        self.best_model_path = self.kth_best_model_path = self.last_model_path = ""
+        self.kth_value = torch.tensor(torch.inf if mode == "min" else -torch.inf)
+
+    @property
+    def every_n_epochs(self) -> int | None:
+        """How many epochs pass between checkpoints."""
+        return self._every_n_epochs
+
+    @property
+    def state_key(self) -> str:
+        schedule = ("every_n_train_steps", "every_n_epochs", "train_time_interval")
+        settings = {name: getattr(self, f"_{name}") for name in schedule}
+        return self._generate_state_key(monitor=self.monitor, mode=self.mode, **settings)
+
+    # When to save
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self.dirpath is None:
+            self.dirpath, self._folder_is_derived = trainer.strategy.broadcast(_default_folder(trainer)), True
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._last_time_checked = time.monotonic()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._every_n_train_steps:
+            if trainer.global_step % self._every_n_train_steps or self._should_skip_saving_checkpoint(trainer):
+                return
+        elif self._train_time_interval is None or not self._time_is_up(trainer):
+            return
+        candidates = self._monitor_candidates(trainer)
+        if self.monitor is not None and (self.monitor not in candidates or self._fresh_value_follows(trainer)):
+            self._defer_save_until_validation = True
+        else:
+            self._save_topk_checkpoint(trainer, candidates)
+            self._save_last_checkpoint(trainer, candidates)
+
+    def _time_is_up(self, trainer: Trainer) -> bool:
+        assert self._train_time_interval is not None
+        now = time.monotonic()
+        due = now - (self._last_time_checked or now) >= self._train_time_interval.total_seconds()
+        if trainer.world_size > 1:  # clocks differ, so rank 0's decides, and all hear of it in the same step
+            if due and trainer.is_global_zero and self.state_key not in trainer.raised_flags:
+                trainer.strategy.flags.post(self.state_key)
+            due = self.state_key in trainer.raised_flags
+        if not due or self._should_skip_saving_checkpoint(trainer):
+            return False
+        self._last_time_checked = now
+        return True
+
+    def _fresh_value_follows(self, trainer: Trainer) -> bool:
+        follows = trainer.is_last_batch and trainer.fit_loop.epoch_loop._should_check_val_epoch()
+        return follows and not trainer.dialect.legacy_api and not self._should_save_on_train_epoch_end(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._should_save_on_train_epoch_end(trainer):
+            self._save_if_epoch_is_due(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._should_save_on_train_epoch_end(trainer):
+            self._save_if_epoch_is_due(trainer)
+
+    def _save_if_epoch_is_due(self, trainer: Trainer) -> None:
+        if self._should_skip_saving_checkpoint(trainer):
+            return
+        candidates = self._monitor_candidates(trainer)
+        deferred, self._defer_save_until_validation = self._defer_save_until_validation, False
+        if deferred or (self._every_n_epochs and (trainer.current_epoch + 1) % self._every_n_epochs == 0):
+            self._save_topk_checkpoint(trainer, candidates)
+        if trainer.dialect.always_rewrites_last or self._last_global_step_saved == trainer.global_step:
+            self._save_last_checkpoint(trainer, candidates)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not (self._last_checkpoint_saved or trainer.dialect.always_rewrites_last or trainer.fast_dev_run):
+            self._save_last_checkpoint(trainer, self._monitor_candidates(trainer))
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self.save_on_exception and not self._should_skip_saving_checkpoint(trainer):
+            # Other ranks may not be here, so nothing is asked of them.
+            path = self.format_checkpoint_name(self._monitor_candidates(trainer))
+            self._save_checkpoint(trainer, path)
+            if self.save_last:
+                self.last_model_path = self.last_model_path or self.format_checkpoint_name(
+                    {}, self.CHECKPOINT_NAME_LAST
+                )
+                self._save_checkpoint(trainer, self.last_model_path)
+            rank_zero_info(f"Saved {path} after {type(exception).__name__}.")
+
+    def _should_skip_saving_checkpoint(self, trainer: Trainer) -> bool:
+        idle = trainer.fast_dev_run or trainer.sanity_checking or trainer.state.fn != "fit"
+        return bool(idle) or trainer.global_step == self._last_global_step_saved
+
+    def _should_save_on_train_epoch_end(self, trainer: Trainer) -> bool:
+        if self._save_on_train_epoch_end is not None:
+            return self._save_on_train_epoch_end
+        once_per_epoch = trainer.val_check_interval == 1.0 or not sum(trainer.num_val_batches)
+        return once_per_epoch and trainer.check_val_every_n_epoch == 1
+
+    # What to keep
+
+    def _monitor_candidates(self, trainer: Trainer) -> dict[str, Any]:
+        candidates = dict(trainer.callback_metrics)
+        for name, position in (("epoch", trainer.current_epoch), ("step", trainer.global_step)):
+            logged = candidates.get(name)
+            candidates[name] = logged.int() if isinstance(logged, Tensor) else torch.tensor(position)
+        return candidates
+
+    def _save_topk_checkpoint(self, trainer: Trainer, monitor_candidates: dict[str, Any]) -> None:
+        if self.save_top_k == 0:
+            return
+        if self.monitor is None:
+            self._save_none_monitor_checkpoint(trainer, monitor_candidates)
+            return
+        if self.monitor not in monitor_candidates:
+            message = describe_missing_monitor("ModelCheckpoint", self.monitor, monitor_candidates)
+            if trainer.fit_loop.epoch_loop.val_loop._has_run:
+                raise MisconfigurationException(message)
+            rank_zero_warn(message)
+        self._save_monitor_checkpoint(trainer, monitor_candidates)
+
+    def _save_none_monitor_checkpoint(self, trainer: Trainer, monitor_candidates: dict[str, Any]) -> None:
+        previous = self.best_model_path
+        self.best_model_path = self._get_metric_interpolated_filepath_name(monitor_candidates, trainer, previous)
+        self._replace(trainer, previous if self.save_top_k == 1 else "", self.best_model_path)
+
+    def _save_monitor_checkpoint(self, trainer: Trainer, monitor_candidates: dict[str, Any]) -> None:
+        current: Any = monitor_candidates.get(self.monitor or "")
+        if self.check_monitor_top_k(trainer, current):
+            self._update_best_and_save(current, trainer, monitor_candidates)
+        elif self.verbose:
+            rank_zero_info(f"Step {trainer.global_step}: {self.monitor} is not among the best {self.save_top_k}.")
+
+    def check_monitor_top_k(self, trainer: Trainer, current: Tensor | None = None) -> bool:
+        """Whether this value earns a place among the best."""
+        if current is None:
+            return False
+        if self.save_top_k == -1 or len(self.best_k_models) < self.save_top_k:
+            return True
+        worst = self.best_k_models[self.kth_best_model_path]
+        return trainer.strategy.reduce_boolean_decision(
+            bool(current < worst if self.mode == "min" else current > worst)
+        )
+
+    def _update_best_and_save(self, current: Tensor, trainer: Trainer, monitor_candidates: dict[str, Any]) -> None:
+        scores = self.best_k_models
+        displaced = self.kth_best_model_path if len(scores) == self.save_top_k else ""
+        scores.pop(displaced, None)
+        path = self._get_metric_interpolated_filepath_name(monitor_candidates, trainer, displaced)
+        current = torch.as_tensor(current)
+        worst = torch.inf if self.mode == "min" else -torch.inf
+        self.current_score = scores[path] = torch.full_like(current, worst) if current.isnan() else current
+        sign = 1 if self.mode == "min" else -1
+        ranks = {name: sign * float(score) for name, score in scores.items()}
+        if self.save_top_k in (-1, len(scores)):
+            self.kth_best_model_path = max(ranks, key=ranks.__getitem__)
+            self.kth_value = scores[self.kth_best_model_path]
+        self.best_model_path = min(ranks, key=ranks.__getitem__)
+        self.best_model_score = scores[self.best_model_path]
+        if self.verbose:
+            rank_zero_info(f"Step {trainer.global_step}: {self.monitor} is {current:.5g}; saving {path}.")
+        self._replace(trainer, displaced, path)
+
+    def _last_path(self, trainer: Trainer, monitor_candidates: dict[str, Any]) -> str:
+        return self._free_path(trainer, monitor_candidates, self.CHECKPOINT_NAME_LAST, self.last_model_path)
+
+    def _save_last_checkpoint(self, trainer: Trainer, monitor_candidates: dict[str, Any]) -> None:
+        if not self.save_last:
+            return
+        previous, self.last_model_path = self.last_model_path, self._last_path(trainer, monitor_candidates)
+        if self.save_last == "link" and self._last_checkpoint_saved not in ("", previous) and self.save_top_k != 0:
+            self._link_checkpoint(trainer, self._last_checkpoint_saved, self.last_model_path)
+        else:
+            self._replace(trainer, previous, self.last_model_path)
+
+    # Files
+
+    def _replace(self, trainer: Trainer, old: str, new: str) -> None:
+        self._displaced = old if old and self._should_remove_checkpoint(trainer, old, new) else ""
+        self._save_checkpoint(trainer, new)
+        if self._displaced:
+            self._remove_checkpoint(trainer, self._displaced)
+        self._displaced = ""
+
+    def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:
+        self._last_global_step_saved, self._last_checkpoint_saved = trainer.global_step, filepath
+        trainer.save_checkpoint(filepath, self.save_weights_only)
+        for logger in trainer.loggers if trainer.is_global_zero else ():
+            logger.after_save_checkpoint(weakref.proxy(self))
+
+    @staticmethod
+    def _link_checkpoint(trainer: Trainer, filepath: str, linkpath: str) -> None:
+        if trainer.is_global_zero:
+            _wait_for_writes(trainer)
+            staged = f"{linkpath}.link"
+            files.remove(staged)
+            try:
+                os.symlink(os.path.relpath(filepath, os.path.dirname(linkpath)), staged)
+            except OSError:  # Windows lets only some users make links
+                shutil.copyfile(filepath, staged)
+            os.replace(staged, linkpath)
+        trainer.strategy.barrier("link the last checkpoint")
+
+    def _should_remove_checkpoint(self, trainer: Trainer, previous: str, current: str) -> bool:
+        if previous == current or not files.is_local(previous):
+            return previous != current
+        path, resumed = os.path.abspath(previous), trainer.ckpt_path
+        if (
+            resumed
+            and path == os.path.realpath(resumed)
+            and not (self._owns_resumed_file or trainer.dialect.legacy_api)
+        ):
+            return False
+        return path.startswith(os.path.join(os.path.abspath(self.dirpath), ""))
+
+    def _remove_checkpoint(self, trainer: Trainer, filepath: str) -> None:
+        trainer.strategy.remove_checkpoint(filepath)
+
+    def file_exists(self, filepath: Any, trainer: Trainer) -> bool:
+        """Whether rank 0 sees the file."""
+        return trainer.strategy.broadcast(files.exists(filepath))
+
+    def _free_path(self, trainer: Trainer, metrics: dict[str, Any], filename: str | None, reusable: str | None) -> str:
+        path, version = self.format_checkpoint_name(metrics, filename), self.STARTING_VERSION
+        path = trainer.strategy.broadcast(path)  # a metric in the name may differ between ranks
+        while self._enable_version_counter and path != reusable and self.file_exists(path, trainer):
+            path = trainer.strategy.broadcast(self.format_checkpoint_name(metrics, filename, ver=version))
+            version += 1
+        return path
+
+    def _get_metric_interpolated_filepath_name(
+        self, monitor_candidates: dict[str, Any], trainer: Trainer, del_filepath: str | None = None
+    ) -> str:
+        return self._free_path(trainer, monitor_candidates, None, del_filepath)
+
+    def _format_checkpoint_name(
+        self,
+        filename: str | None,
+        metrics: Mapping[str, Any],
+        prefix: str | None = None,
+        auto_insert_metric_name: bool = True,
+    ) -> str:
+        def fill(field: re.Match[str]) -> str:
+            value = metrics.get(field[1], 0)
+            text = f"{{{field[2]}}}".format(value.item() if isinstance(value, Tensor) else value)
+            return f"{field[1]}{self.CHECKPOINT_EQUALS_CHAR}{text}" if auto_insert_metric_name else text
+
+        name = _FIELD.sub(fill, filename or f"{{epoch}}{self.CHECKPOINT_JOIN_CHAR}{{step}}")
+        return self.CHECKPOINT_JOIN_CHAR.join([prefix, name]) if prefix else name
+
+    def format_checkpoint_name(
+        self, metrics: Mapping[str, Any], filename: str | None = None, ver: int | None = None, prefix: str | None = None
+    ) -> str:
+        """The path of a checkpoint with these metrics. One that is missing counts as 0."""
+        name = self._format_checkpoint_name(filename or self.filename, metrics, prefix, self.auto_insert_metric_name)
+        version = "" if ver is None else f"{self.CHECKPOINT_JOIN_CHAR}v{ver}"
+        return os.path.join(self.dirpath or "", f"{name}{version}{self.FILE_EXTENSION}")
+
+    def _saved_files(self) -> list[str]:
+        names = files.listdir(self.dirpath) if self.dirpath else []
+        return [os.path.join(self.dirpath, name) for name in names if name.endswith(self.FILE_EXTENSION)]
+
+    def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:
+        stem = _FIELD.sub(".*", re.sub(r"[^\w{}:]", ".", self.CHECKPOINT_NAME_LAST))
+        pattern = re.compile(rf"{stem}(.v\d+)?{re.escape(self.FILE_EXTENSION)}")
+        return {path for path in self._saved_files() if pattern.fullmatch(os.path.basename(path))}
+
+    def to_yaml(self, filepath: Any = None) -> None:
+        """Write the best checkpoints' paths and scores, by default to "best_k_models.yaml" beside them."""
+        import yaml
+
+        with files.atomic_write(filepath or os.path.join(self.dirpath, "best_k_models.yaml")) as file:
+            file.write(yaml.dump({path: float(score) for path, score in self.best_k_models.items()}).encode())
+
+    # State
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {name: getattr(self, name) for name in ("monitor", "best_model_path", "current_score", "dirpath")}
+        return state | {name: getattr(self, name) for name in _RANKING} | {"best_k_models": dict(self.best_k_models)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.best_model_path = state_dict["best_model_path"]
+        if state_dict.get("dirpath", self.dirpath) == self.dirpath:
+            vars(self).update({name: state_dict[name] for name in _RANKING if name in state_dict})
+            self.best_k_models = dict(self.best_k_models)
+            self.kth_best_model_path = self.kth_best_model_path or next(iter(self.best_k_models), "")
+        elif state_dict.get("best_k_models"):
+            rank_zero_warn(f"The best checkpoints so far are in {state_dict['dirpath']}. {self.dirpath} ranks its own.")
+
+    def _exact_state(self, trainer: Trainer) -> dict[str, Any]:
+        names = ("dirpath", "_last_global_step_saved", "_last_checkpoint_saved", "_displaced", "current_score")
+        return {name: getattr(self, name) for name in (*names, "_defer_save_until_validation")}
+
+    def _resume_exactly(self, trainer: Trainer, state: dict[str, Any]) -> None:
+        """Take over from the run that saved, and finish what it was doing when it did."""
+        self._defer_save_until_validation = state["_defer_save_until_validation"]
+        self._last_global_step_saved = state["_last_global_step_saved"]
+        if state["dirpath"] != self.dirpath:
+            return
+        vars(self).update(state, _displaced="", _owns_resumed_file=True)
+        resumed = str(trainer.ckpt_path)
+        if state["_last_checkpoint_saved"] != resumed or resumed == self.last_model_path:
+            return
+        if state["_displaced"] and self.file_exists(state["_displaced"], trainer):
+            self._remove_checkpoint(trainer, state["_displaced"])
+        if self.save_last:
+            last = self.last_model_path = self.last_model_path or self.format_checkpoint_name(
+                {}, self.CHECKPOINT_NAME_LAST
+            )
+            behind = not files.exists(last) or files.modified(last) < files.modified(resumed)
+            if trainer.is_global_zero and behind and not files.is_dir(resumed):
+                with files.open_file(resumed) as source, files.atomic_write(last) as target:
+                    shutil.copyfileobj(source, target)
+
+
+def _check_schedule(save_top_k: int, monitor: Any, steps: Any, epochs: Any, interval: Any) -> None:
+    for name, value, least in (
+        ("save_top_k", save_top_k, -1),
+        ("every_n_train_steps", steps, 0),
+        ("every_n_epochs", epochs, 0),
+    ):
+        if value is not None and value < least:
+            raise MisconfigurationException(f"{name}={value} must be at least {least}.")
+    if interval is not None and not isinstance(interval, timedelta):
+        raise MisconfigurationException(f"train_time_interval={interval!r} must be a `datetime.timedelta`.")
+    if bool(steps) + bool(epochs) + (interval is not None) > 1:
+        raise MisconfigurationException(
+            "Give a ModelCheckpoint one of every_n_train_steps, every_n_epochs and train_time_interval. For two"
+            " schedules, use two callbacks."
+        )
+    if monitor is None and save_top_k not in (-1, 0, 1):
+        raise MisconfigurationException(
+            f"save_top_k={save_top_k} needs a `monitor` to rank by. For the newest, use monitor='step', mode='max'."
+        )
+
+
+def _default_folder(trainer: Trainer) -> str:
+    if not trainer.loggers:
+        return os.path.join(trainer.default_root_dir, "checkpoints")
+    logger = trainer.loggers[0]
+    version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+    root = trainer.default_root_dir if logger.save_dir is None else logger.save_dir
+    return os.path.join(root, str(logger.name), version, "checkpoints")
+
+
+def _wait_for_writes(trainer: Trainer) -> None:
+    getattr(trainer.strategy.checkpoint_io, "wait", lambda: None)()

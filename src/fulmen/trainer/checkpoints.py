@@ -1,0 +1,223 @@
+"""Putting a checkpoint together in Lightning's layout, and restoring one."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+from fulmen.callbacks import Checkpoint, EarlyStopping
+from fulmen.core.hparams import HyperparametersMixin
+from fulmen.trainer import resume
+from fulmen.trainer.loop_state import dump_loops, read_progress
+from fulmen.trainer.progress import BATCH_END, EPOCH_END, EPOCH_START, Progress
+from fulmen.utilities.exceptions import MisconfigurationException, check_choice
+from fulmen.utilities.parsing import clean_namespace
+from fulmen.utilities.rank_zero import rank_zero_warn
+from fulmen.utilities.serialization import FORMAT_VERSION
+
+if TYPE_CHECKING:
+    from fulmen.trainer.trainer import Trainer
+
+PARTS = ("weights", "optimizers", "schedulers", "progress", "data", "callbacks")
+_SECONDS_TO_MEET_AFTER_ERROR = 2
+_SCALER_KEYS = ("MixedPrecision", "MixedPrecisionPlugin", "NativeMixedPrecisionPlugin", "native_amp_scaling_state")
+
+
+def check_parts(restore: Collection[str] | str | None) -> frozenset[str]:
+    """The parts that `fit(restore=...)` names."""
+    parts = PARTS if restore is None else [restore] if isinstance(restore, str) else restore
+    for part in parts:
+        check_choice("restore", part, PARTS, ValueError)
+    if "data" in parts and "progress" not in parts:
+        raise ValueError("restore has 'data' but not 'progress'. A position in the data needs the counters too.")
+    return frozenset(parts)
+
+
+def save(trainer: Trainer, path: Any, weights_only: bool, storage_options: Any) -> None:
+    """Write a checkpoint. It holds every rank's position if all call this, and never waits for one that will not."""
+    strategy, progress = trainer.strategy, trainer.progress
+    _log_pending_row(trainer)
+    position = None if weights_only else _position(trainer)
+    key = f"save/{progress.epoch}/{progress.total_batches}"
+    positions = strategy.meet(key, position, *([_SECONDS_TO_MEET_AFTER_ERROR] if trainer.interrupted else []))
+    if positions is None and strategy.is_sharded:
+        raise RuntimeError(f"Cannot save {path}: the weights are sharded, so every rank must call `save_checkpoint`.")
+    checkpoint = dump(trainer, weights_only, positions or [position])
+    strategy.save_checkpoint(checkpoint, path, storage_options=storage_options)
+    if positions is not None and not trainer.interrupted:
+        strategy.barrier("Trainer.save_checkpoint")
+
+
+def _log_pending_row(trainer: Trainer) -> None:
+    """Put the row of this step or epoch on disk ahead of the checkpoint, so that resuming neither loses nor repeats it."""
+    waiting = resume.waiting_listeners(trainer)
+    if waiting is not None and all(isinstance(listener, (Checkpoint, EarlyStopping)) for listener in waiting):
+        if trainer.progress.phase == EPOCH_END:
+            trainer.fit_loop.log_epoch()
+        elif trainer.progress.phase == BATCH_END:
+            trainer.fit_loop.epoch_loop.log_step()
+    trainer._reports.flush()
+
+
+def _position(trainer: Trainer) -> dict[str, Any] | None:
+    fit_loop = trainer.fit_loop
+    if fit_loop.resuming is not None:  # saved again before training has gone on
+        return {"now": fit_loop.resuming.state, "stopped_at": None} if fit_loop.resuming.ranks else None
+    if fit_loop._feed is None and trainer.progress.total_batches:  # the training happened in other processes
+        return None
+    if fit_loop.stopped_at is not None and fit_loop.stopped_at["progress"]["phase"] == EPOCH_START:
+        return {"now": fit_loop.stopped_at, "stopped_at": None}
+    return {"now": resume.capture(trainer), "stopped_at": fit_loop.stopped_at}
+
+
+def _extras(trainer: Trainer, positions: list[Any]) -> dict[str, Any]:
+    extras: dict[str, Any] = {"format": FORMAT_VERSION, "world_size": trainer.world_size}
+    if all(positions):
+        exact = [it for it in trainer.callbacks if hasattr(it, "_exact_state")]
+        extras.update(
+            progress=positions[0]["now"]["progress"],
+            ranks=[position["now"] for position in positions],
+            callbacks={it.state_key: it._exact_state(trainer) for it in exact},  # type: ignore[attr-defined]
+        )
+        if all(position["stopped_at"] for position in positions):
+            extras["stopped_at"] = [position["stopped_at"] for position in positions]
+    return extras
+
+
+def dump(trainer: Trainer, weights_only: bool, positions: list[Any] | None = None) -> dict[str, Any]:
+    """The checkpoint's contents. Without `positions` it resumes as one from Lightning does."""
+    strategy, module, datamodule, hooks = trainer.strategy, trainer.lightning_module, trainer.datamodule, trainer._hooks
+    checkpoint = {
+        "epoch": trainer.current_epoch,
+        "global_step": trainer.global_step,
+        "pytorch-lightning_version": trainer.dialect.lightning_version,
+        "state_dict": strategy.lightning_module_state_dict(),
+        "loops": dump_loops(trainer),
+    }
+    if not weights_only:
+        checkpoint["callbacks"] = {it.state_key: state for it in trainer.callbacks if (state := it.state_dict())}
+        checkpoint["optimizer_states"] = [strategy.optimizer_state(optimizer) for optimizer in trainer.optimizers]
+        checkpoint["lr_schedulers"] = [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]
+        precision = strategy.precision_plugin
+        if state := precision.state_dict():
+            name = type(precision).__qualname__
+            checkpoint[_SCALER_KEYS[trainer.dialect.nested_loop_state] if name == _SCALER_KEYS[0] else name] = state
+        precision.on_save_checkpoint(checkpoint)
+        checkpoint["fulmen"] = _extras(trainer, positions or [None])
+    for owner in (module, datamodule):
+        if isinstance(owner, HyperparametersMixin) and owner.hparams:
+            checkpoint.update(_hyperparameters(owner))
+    if datamodule is not None and (state := hooks.on(datamodule, "state_dict")):
+        checkpoint[type(datamodule).__qualname__] = state
+    if not weights_only:
+        hooks.on_callbacks("on_save_checkpoint", checkpoint)
+    hooks.on_module("on_save_checkpoint", checkpoint)
+    return checkpoint
+
+
+def _hyperparameters(owner: Any) -> dict[str, Any]:
+    entries = {owner.CHECKPOINT_HYPER_PARAMS_NAME: owner._hparams_name} if "_hparams_name" in vars(owner) else {}
+    if isinstance(owner.hparams, dict):
+        return entries | {owner.CHECKPOINT_HYPER_PARAMS_KEY: dict(owner.hparams)}
+    return entries | {
+        owner.CHECKPOINT_HYPER_PARAMS_KEY: owner.hparams,
+        owner.CHECKPOINT_HYPER_PARAMS_TYPE: type(owner.hparams),
+    }
+
+
+def drop_unpicklable_hyperparameters(module: Any) -> None:
+    if isinstance(module.hparams, dict):
+        clean_namespace(module.hparams)
+
+
+def restore_modules(trainer: Trainer, checkpoint: dict[str, Any], parts: frozenset[str]) -> None:
+    """Restore what must be in place before the optimizers are built."""
+    hooks, module, datamodule = trainer._hooks, trainer.lightning_module, trainer.datamodule
+    if "weights" in parts:
+        if "state_dict" not in checkpoint:
+            raise KeyError(f"{trainer.ckpt_path} has no 'state_dict', so no Trainer wrote it. Use `load_state_dict`.")
+        hooks.on_module("on_load_checkpoint", checkpoint)
+        trainer.strategy.load_model_state_dict(checkpoint, strict=module.strict_loading)
+    if "data" in parts and datamodule is not None and type(datamodule).__qualname__ in checkpoint:
+        hooks.on(datamodule, "load_state_dict", checkpoint[type(datamodule).__qualname__])
+    fitting = trainer.state.fn == "fit"
+    if "callbacks" not in parts or checkpoint.get("callbacks") is None or (trainer.dialect.legacy_api and not fitting):
+        return
+    states = checkpoint["callbacks"]
+    keys = [key for callback in trainer.callbacks for key in (callback.state_key, type(callback).__name__)]
+    if fitting and (unclaimed := [key for key in states if key not in keys]):
+        rank_zero_warn(f"The checkpoint has the state of callbacks that this Trainer lacks: {unclaimed}.")
+    hooks.on_callbacks("on_load_checkpoint", checkpoint)
+    for callback in trainer.callbacks:
+        if state := states.get(callback.state_key, states.get(type(callback).__name__)):
+            callback.load_state_dict(state)
+
+
+def restore_training(trainer: Trainer, checkpoint: dict[str, Any], parts: frozenset[str]) -> None:
+    """Restore the optimizers and schedulers, and have the fit loop take up from the checkpoint's position."""
+    strategy = trainer.strategy
+    wanted = {
+        "optimizers": ("optimizer_states", trainer.optimizers),
+        "schedulers": ("lr_schedulers", trainer.lr_scheduler_configs),
+    }
+    for part, (key, present) in wanted.items():
+        if part in parts and key not in checkpoint:
+            raise KeyError(
+                f"{trainer.ckpt_path} has no {key!r}; it may have been saved with save_weights_only=True. To train on"
+                " from its weights, call `fit(..., restore=['weights'])`."
+            )
+        if part in parts and len(checkpoint[key]) != len(present):
+            rank_zero_warn(
+                f"The checkpoint has the state of {len(checkpoint[key])} {part}, and this run has {len(present)}."
+            )
+    if "optimizers" in parts:
+        precision = strategy.precision_plugin
+        precision.on_load_checkpoint(checkpoint)
+        keys = [type(precision).__qualname__, *(_SCALER_KEYS if getattr(precision, "scaler", None) else ())]
+        if (key := next((key for key in keys if key in checkpoint), "")) != "":
+            precision.load_state_dict(checkpoint[key])
+        if strategy.lightning_restore_optimizer:
+            strategy.load_optimizer_state_dict(checkpoint)
+    for config, state in zip(
+        trainer.lr_scheduler_configs, checkpoint["lr_schedulers"] if "schedulers" in parts else (), strict=False
+    ):
+        config.scheduler.load_state_dict(state)
+    if "progress" in parts:
+        trainer.fit_loop.resuming = _resume(trainer, checkpoint, parts)
+        if -1 != (trainer.max_epochs or -1) < trainer.current_epoch:
+            raise MisconfigurationException(
+                f"The checkpoint is at epoch {trainer.current_epoch}, beyond max_epochs={trainer.max_epochs}. Raise that."
+            )
+
+
+def _resume(trainer: Trainer, checkpoint: dict[str, Any], parts: frozenset[str]) -> resume.Resume:
+    extras = checkpoint.get("fulmen") or {}
+    ranks = extras.get("ranks")
+    # Programs restart the counters by editing or deleting Lightning's entries, which then overrule ours.
+    lightnings = read_progress(checkpoint, trainer.dialect.nested_loop_state)
+    edited = ranks and ("loops" not in checkpoint or lightnings.global_step != extras["progress"]["global_step"])
+    if not ranks or edited or "data" not in parts:
+        own_states = (checkpoint.get("loops") or {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader")
+        return resume.Resume(trainer, lightnings, None, own_states if "data" in parts else None)
+    for callback in trainer.callbacks if "callbacks" in parts else ():
+        if callback.state_key in extras["callbacks"] and hasattr(callback, "_resume_exactly"):
+            callback._resume_exactly(trainer, extras["callbacks"][callback.state_key])
+    goes_on = not trainer.should_stop and not -1 != trainer.max_steps <= checkpoint["global_step"]
+    if "stopped_at" in extras and goes_on:
+        ranks = extras["stopped_at"]
+    if "optimizers" not in parts:
+        ranks = [{**rank, "gradients": {}} for rank in ranks]
+    inexact = []
+    if len(ranks) != extras["world_size"]:
+        ranks, inexact = (
+            _as_if_from_all(ranks[0], extras["world_size"]),
+            ["only one of its ranks took part in saving it"],
+        )
+    resuming = resume.Resume(trainer, Progress(**ranks[0]["progress"]), ranks)
+    resuming.inexact += inexact
+    return resuming
+
+
+def _as_if_from_all(state: dict[str, Any], world_size: int) -> list[dict[str, Any]]:
+    """Ranks move through their data together, so one's position stands for all. Its sums must count only once."""
+    return [state] + [{**state, "store": [], "metric_objects": {}}] * (world_size - 1)

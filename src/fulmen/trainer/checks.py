@@ -1,0 +1,93 @@
+"""What can be seen to be wrong with a module before anything runs."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from fulmen.core.module import LightningModule
+from fulmen.utilities.exceptions import MisconfigurationException, did_you_mean
+from fulmen.utilities.overrides import is_overridden, parameters_of, positional_names
+from fulmen.utilities.rank_zero import rank_zero_warn
+from fulmen.utilities.warnings import PossibleUserWarning
+
+if TYPE_CHECKING:
+    from fulmen.trainer.trainer import Trainer
+
+_HOOKS_OF_19 = [f"{stage}_{end}" for stage in ("training", "validation", "test") for end in ("step_end", "epoch_end")]
+_PARAMETERS_OF_19 = {"optimizer_idx", "opt_idx", "hiddens", "on_tpu", "using_lbfgs"}
+# Hooks that 1.9 called with more arguments, and the most that a 2.x version can require.
+ARGUMENTS_IN_2 = {
+    "training_step": 3,
+    "optimizer_step": 4,
+    "optimizer_zero_grad": 3,
+    "backward": 1,
+    "lr_scheduler_step": 2,
+    "configure_gradient_clipping": 3,
+    "on_before_optimizer_step": 1,
+    "on_predict_epoch_end": 0,
+}
+
+
+def _require(module: Any, hook: str, method: str) -> None:
+    if not is_overridden(hook, module):
+        own = [name for name in dir(type(module)) if not hasattr(LightningModule, name)]
+        nearest = did_you_mean(hook, own).replace("Did you mean", "Is it misspelt as")
+        raise MisconfigurationException(
+            f"`trainer.{method}` needs {type(module).__name__} to define `{hook}`.{nearest}"
+        )
+
+
+def check_module(trainer: Trainer, method: str) -> None:
+    module = trainer.lightning_module
+    if is_overridden("configure_model", module) and is_overridden("configure_sharded_model", module):
+        raise RuntimeError("`configure_sharded_model` is the older name of `configure_model`. Define only the latter.")
+    if method == "predict":
+        if module.predict_step is None or not (
+            is_overridden("predict_step", module) or is_overridden("forward", module)
+        ):
+            raise MisconfigurationException("`trainer.predict` needs the module to define `predict_step` or `forward`.")
+    elif method != "fit":
+        _require(module, "validation_step" if method == "validate" else "test_step", method)
+    else:
+        _require(module, "training_step", method)
+        _require(module, "configure_optimizers", method)
+        _check_training(trainer, module)
+
+
+def _check_training(trainer: Trainer, module: LightningModule) -> None:
+    if not module.automatic_optimization:
+        if trainer.gradient_clip_val:
+            raise MisconfigurationException(
+                "gradient_clip_val has no effect in manual optimization. Call `self.clip_gradients` in the step."
+            )
+        if trainer.accumulate_grad_batches != 1:
+            raise MisconfigurationException(
+                "accumulate_grad_batches has no effect in manual optimization. Step the optimizer every few batches."
+            )
+    has_data = trainer.fit_loop.epoch_loop.val_loop._data_source.is_defined()
+    if has_data != is_overridden("validation_step", module) and trainer.limit_val_batches:
+        missing = "no `validation_step`" if has_data else "a `validation_step` but no validation data"
+        rank_zero_warn(f"Validation is skipped: there is {missing}.", category=PossibleUserWarning)
+
+
+def _required(hook: Any) -> int:
+    return sum(it.default is it.empty and it.kind < it.VAR_POSITIONAL for it in parameters_of(hook))
+
+
+def signs_of_19(trainer: Trainer) -> list[str]:
+    """The hooks of the module and the callbacks that only Lightning 1.9 would call as they are written."""
+    module = trainer.lightning_module
+    found = [name for name in _HOOKS_OF_19 if is_overridden(name, module)]
+    found += ["truncated_bptt_steps"] if module.truncated_bptt_steps else []
+    for owner in (module, *trainer.callbacks):
+        leading = 0 if owner is module else 2
+        for name, most in ARGUMENTS_IN_2.items():
+            if (owner is module or name.startswith("on_")) and is_overridden(name, owner):
+                hook = getattr(owner, name)
+                if _required(hook) > most + leading or _PARAMETERS_OF_19.intersection(positional_names(hook)):
+                    found.append(name)
+        for stage in ("validation", "test", "predict"):
+            for name, most in ((f"on_{stage}_batch_start", 2), (f"on_{stage}_batch_end", 3)):
+                if is_overridden(name, owner) and _required(getattr(owner, name)) > most + leading:
+                    found.append(name)
+    return found

@@ -1,0 +1,115 @@
+"""The callbacks and loggers that a Trainer has without being asked, and the order of all its callbacks."""
+
+import functools
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from fulmen import callbacks as builtin
+from fulmen.core.callback import Callback
+from fulmen.loggers.csv_logs import CSVLogger
+from fulmen.loggers.logger import DummyLogger
+from fulmen.loggers.tensorboard import TensorBoardLogger
+from fulmen.runtime.environments import SLURMEnvironment
+from fulmen.utilities.exceptions import MisconfigurationException
+from fulmen.utilities.imports import is_installed
+from fulmen.utilities.overrides import is_overridden
+from fulmen.utilities.rank_zero import rank_zero_info
+
+_FACTORY_GROUPS = ("fulmen", "lightning.pytorch", "pytorch_lightning")
+
+
+def as_list(value: Any) -> list[Any]:
+    return (
+        [] if value is None else list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    )
+
+
+def make_loggers(flag: Any, root: str, fast_dev_run: Any) -> list[Any]:
+    if not flag:
+        return []
+    loggers = as_list(flag) if flag is not True else []
+    for logger in loggers:
+        if not callable(getattr(logger, "log_metrics", None)) or isinstance(logger, type):
+            raise TypeError(f"logger holds {logger!r}. Pass a Logger instance, a list of them, True or False.")
+    if fast_dev_run:
+        return [DummyLogger()]
+    if flag is not True:
+        return loggers
+    kind = TensorBoardLogger if is_installed("tensorboard") or is_installed("tensorboardX") else CSVLogger
+    return [kind(save_dir=root, version=SLURMEnvironment.job_id())]
+
+
+@functools.cache
+def _factories(search_path: tuple[str, ...]) -> list[Any]:
+    """Scanning every installed distribution takes long, so it is done once, and only where a group is mentioned."""
+    for folder in filter(os.path.isdir, search_path):
+        for name in os.listdir(folder):
+            path = os.path.join(folder, name, "entry_points.txt")
+            if name.endswith("-info") and os.path.isfile(path):
+                with open(path, "rb") as file:
+                    if b".callbacks_factory]" in file.read():
+                        from importlib.metadata import entry_points
+
+                        found = [
+                            it for root in _FACTORY_GROUPS for it in entry_points(group=f"{root}.callbacks_factory")
+                        ]
+                        return [point.load() for point in {point.value: point for point in found}.values()]
+    return []
+
+
+def _external_callbacks() -> list[Callback]:
+    found = [callback for factory in _factories(tuple(sys.path)) for callback in as_list(factory())]
+    if found:
+        rank_zero_info(f"Installed packages add the callbacks {', '.join(type(it).__name__ for it in found)}.")
+    return found
+
+
+def make_callbacks(flags: dict[str, Any]) -> list[Callback]:
+    """The user's callbacks, then a default for each kind that is enabled and missing."""
+    callbacks = as_list(flags["callbacks"])
+    for callback in callbacks:
+        if not isinstance(callback, Callback):
+            fix = f"Pass an instance: `{callback.__name__}()`" if isinstance(callback, type) else "Subclass `Callback`"
+            raise TypeError(f"callbacks holds {callback!r}, which is not a callback. {fix}.")
+
+    def given(kind: type) -> list[Any]:
+        return [callback for callback in callbacks if isinstance(callback, kind)]
+
+    for flag, kind in (("enable_checkpointing", builtin.Checkpoint), ("enable_progress_bar", builtin.ProgressBar)):
+        if given(kind) and not flags[flag]:
+            raise MisconfigurationException(f"{flag}=False contradicts the {type(given(kind)[0]).__name__} callback.")
+    if len(given(builtin.ProgressBar)) > 1:
+        raise MisconfigurationException("callbacks holds more than one progress bar. Keep one.")
+    if flags["enable_checkpointing"] and not given(builtin.Checkpoint):
+        callbacks.append(builtin.ModelCheckpoint())
+    if flags["max_time"] is not None:
+        if given(builtin.Timer):
+            rank_zero_info("max_time gives way to the Timer callback.")
+        else:
+            callbacks.append(builtin.Timer(duration=flags["max_time"], interval="step"))
+    if flags["enable_progress_bar"] and not given(builtin.ProgressBar):
+        callbacks.append(builtin.TQDMProgressBar())
+    if flags["enable_model_summary"] and not given(builtin.ModelSummary):
+        callbacks.append(builtin.RichModelSummary() if given(builtin.RichProgressBar) else builtin.ModelSummary())
+    return ordered(callbacks + _external_callbacks())
+
+
+def ordered(callbacks: list[Callback]) -> list[Callback]:
+    """Tuning comes first and checkpointing last, so that a checkpoint holds what the others did."""
+    keys = [callback.state_key for callback in callbacks if is_overridden("state_dict", callback)]
+    for key in keys:
+        if keys.count(key) > 1:
+            raise RuntimeError(f"Two callbacks would save their state as {key}. Give each its own `state_key`.")
+    first = tuple(filter(None, (getattr(builtin, name, None) for name in ("BatchSizeFinder", "LearningRateFinder"))))
+    return sorted(callbacks, key=lambda it: isinstance(it, builtin.Checkpoint) - isinstance(it, first))
+
+
+def with_module_callbacks(callbacks: list[Callback], from_module: Any) -> list[Callback]:
+    """Add what `configure_callbacks` returned, in place of the Trainer's callbacks of those types."""
+    added = as_list(from_module)
+    if not added:
+        return callbacks
+    kept = [it for it in callbacks if type(it) is Callback or not any(isinstance(new, type(it)) for new in added)]
+    return ordered(kept + added)

@@ -1,0 +1,286 @@
+"""Validation and testing, and what prediction shares with them."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fulmen.core.metric_sync import sync_step
+from fulmen.core.metrics import MetricStore, metric_objects, metric_state, set_metric_state
+from fulmen.data.combined import CombinedLoader
+from fulmen.data.feed import Feed
+from fulmen.trainer import preemption
+from fulmen.trainer.alignment import aligned_batches
+from fulmen.trainer.loop import Loop
+from fulmen.trainer.progress import BATCH, BATCH_END, STEP, VALIDATION_END, Progress
+from fulmen.trainer.reports import results_table
+from fulmen.trainer.sources import DataSource, StepIterator, batch_transfer, wants_iterator
+from fulmen.trainer.states import TrainerFn
+from fulmen.utilities.apply_func import read_scalars
+from fulmen.utilities.overrides import accepts, is_overridden, parameters_of
+from fulmen.utilities.seed import rng_state
+
+if TYPE_CHECKING:
+    from fulmen.trainer.trainer import Trainer
+
+
+class InferenceLoop(Loop):
+    """A pass over loaders with no gradients. `name` is the word in its hooks: validation, test or predict."""
+
+    def __init__(self, trainer: Trainer, name: str, inference_mode: bool) -> None:
+        self.trainer, self.name, self.inference_mode = trainer, name, inference_mode
+        self._progress = Progress(phase=BATCH)
+        self._data_source = DataSource(None, f"{'val' if name == 'validation' else name}_dataloader")
+        self._combined_loader: CombinedLoader | None = None
+
+    @property
+    def progress(self) -> Progress:
+        return self._progress
+
+    def _parts(self) -> list[CombinedLoader]:
+        """What is run through in turn: each loader, or all of them as one if they are combined batch by batch."""
+        combined = self._combined_loader
+        if combined is None or combined.mode != "sequential":
+            return [] if combined is None else [combined]
+        parts = [CombinedLoader(loader) for loader in combined.flattened]
+        for part, limit in zip(parts, combined.limits or (), strict=True):
+            part.limits = limit
+        return parts
+
+    @property
+    def max_batches(self) -> list[Any]:
+        """The number of batches of each loader."""
+        return [part._length() for part in self._parts()]
+
+    @property
+    def num_dataloaders(self) -> int:
+        return len(self._parts())
+
+    @property
+    def skip(self) -> bool:
+        """Whether no rank has anything to do."""
+        return not any(self.trainer.strategy.exchange(sum(self.max_batches) > 0, f"the start of {self.name}"))
+
+    def _load(self) -> None:
+        self._combined_loader = self._data_source.load(self.trainer, "sequential")
+        module, several = self.trainer.lightning_module, self.num_dataloaders > 1
+        step = getattr(module, f"{self.name}_step")
+        if wants_iterator(step):
+            return
+        if several and not accepts(step, 3):
+            raise RuntimeError(
+                f"There are several {self.name} loaders, so `{self.name}_step` needs a `dataloader_idx`."
+            )
+        if not several and any(it.name == "dataloader_idx" and it.default is it.empty for it in parameters_of(step)):
+            raise RuntimeError(f"With one loader, `{self.name}_step` is given no `dataloader_idx`. Default it to 0.")
+
+    def _feeds(self) -> list[Feed]:
+        trainer = self.trainer
+        own_fetching = wants_iterator(getattr(trainer.lightning_module, f"{self.name}_step"))
+        feeds = []
+        for part, limit in zip(self._parts(), self.max_batches, strict=True):
+            feed = Feed(part, False if own_fetching else None, limit)
+            feed.set_epoch(trainer.current_epoch)
+            feeds.append(feed)
+        return feeds
+
+    @contextlib.contextmanager
+    def _without_gradients(self) -> Iterator[None]:
+        allowed = self.inference_mode and getattr(self.trainer.strategy, "allows_inference_mode", True)
+        with torch.inference_mode() if allowed else torch.no_grad():
+            yield
+
+    def _begin(self, feeds: list[Feed]) -> None:
+        trainer = self.trainer
+        hooks, module = trainer._hooks, trainer.lightning_module
+        self.progress.batch = 0
+        if trainer.dialect.iterates_on_load:
+            feeds[0].start()
+        self._modes = [(submodule, submodule.training) for submodule in module.modules()]
+        hooks.on_module(f"on_{self.name}_model_eval")
+        if trainer.dialect.always_zero_grad_for_validation:
+            module.zero_grad()
+        trainer.strategy.sync_buffers()
+        hooks.on_all(f"on_{self.name}_start")
+        hooks.on(trainer.strategy, f"on_{self.name}_start")
+        hooks.on_all(f"on_{self.name}_epoch_start")
+
+    def _restore_modes(self) -> None:
+        for submodule, training in self._modes:
+            submodule.training = training
+        self._modes = []
+
+    def _steps(self, feed: Feed, index: int, several: bool) -> Iterator[tuple[Any, int, tuple[Any, ...]]]:
+        """For each step over one loader: the batch on its device, its index, and the arguments of the step."""
+        trainer, progress = self.trainer, self.progress
+        if index or not trainer.dialect.iterates_on_load:
+            feed.start()
+        step, transfer = getattr(trainer.lightning_module, f"{self.name}_step"), batch_transfer(trainer)
+        count = 3 if several and accepts(step, 3) else 2 if accepts(step, 2) else 1
+        iterator = StepIterator(feed, trainer.dialect.yields_bare_batches, index) if wants_iterator(step) else None
+        batches = aligned_batches(trainer, feed) if iterator is None else iter(lambda: feed.done, True)
+        progress.batch = 0
+        for batch_idx, batch in enumerate(batches):
+            batch = transfer(batch, index) if iterator is None else iterator.batch
+            progress.batch, progress.total_batches = batch_idx + 1, progress.total_batches + 1
+            progress.phase, progress.is_last_batch = STEP, feed.done
+            yield batch, batch_idx, (batch if iterator is None else iterator, batch_idx, index)[:count]
+            progress.phase = BATCH
+        feed.close()
+
+    def run_step(self, *arguments: Any) -> Any:
+        return self.trainer._hooks.on(self.trainer._strategy, f"{self.name}_step", *arguments)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in ("_modes", "run_step")}
+
+
+class EvaluationLoop(InferenceLoop):
+    """`trainer.validate_loop`, `trainer.test_loop`, and the validation within a fit."""
+
+    def __init__(self, trainer: Trainer, fn: TrainerFn, verbose: bool = True, inference_mode: bool = False) -> None:
+        super().__init__(trainer, "test" if fn is TrainerFn.TESTING else "validation", inference_mode)
+        self.fn, self.verbose = fn, verbose
+        self.store = MetricStore(training=False)
+        self.steps_logged: Counter[int] = Counter()  # for each loader: the position of its step rows
+        self.before: dict[str, Any] | None = None  # what a checkpoint saved during the run needs to redo it
+        self._loaded_at: tuple[int, dict[str, Any]] | None = None
+        self._has_run = False
+
+    @property
+    def max_batches(self) -> list[Any]:
+        batches, trainer = super().max_batches, self.trainer
+        return [min(count, trainer.num_sanity_val_steps) for count in batches] if trainer.sanity_checking else batches
+
+    def setup_data(self) -> None:
+        """Ask for the data, unless a fit has it already and no reload is due."""
+        trainer, epoch = self.trainer, self.trainer.current_epoch
+        if self.fn is TrainerFn.FITTING and self._combined_loader is not None:
+            every = trainer.reload_dataloaders_every_n_epochs
+            if not every or (self._loaded_at is not None and epoch - self._loaded_at[0] < every):
+                return
+        limit = trainer.limit_test_batches if self.name == "test" else trainer.limit_val_batches
+        if limit == 0 or not is_overridden(f"{self.name}_step", trainer.lightning_module):
+            return
+        # Data that only a sanity check has used is not counted as loaded for an epoch that has no validation.
+        counts = not trainer.sanity_checking or trainer.fit_loop.epoch_loop._should_check_val_epoch()
+        self._loaded_at = (epoch if counts else -(2**31), rng_state(devices=False))
+        self._load()
+        self.steps_logged.clear()
+
+    def run(self) -> list[dict[str, Any]]:
+        """Evaluate on every loader, and return each one's metrics."""
+        trainer, store = self.trainer, self.store
+        hooks, reports = trainer._hooks, trainer._reports
+        self.setup_data()
+        if self.skip:
+            return []
+        self.reset()
+        within_fit = self.fn is TrainerFn.FITTING and not trainer.sanity_checking
+        if within_fit:
+            updates = {name: metric._update_count for name, metric in metric_objects(trainer.lightning_module).items()}
+            self.before = {"rng": rng_state(), "steps_logged": dict(self.steps_logged), "updates": updates}
+        store.reset()
+        trainer._use_store(store)
+        with self._without_gradients():
+            feeds = self._feeds()
+            self._begin(feeds)
+            for index, feed in enumerate(feeds):
+                store.loader_idx = index if len(feeds) > 1 else None
+                with contextlib.suppress(StopIteration):  # from a step that fetches its own batches
+                    for batch, batch_idx, arguments in self._steps(feed, index, len(feeds) > 1):
+                        with self._muted() if trainer.is_filler_step else contextlib.nullcontext():
+                            self.advance(batch, batch_idx, arguments)
+                reports.end_steps(store)
+                reports.publish()
+
+            store.loader_idx = None
+            if self.listener is not None:
+                self.listener.end_epoch()
+            hooks.on_all(f"on_{self.name}_epoch_end")
+            reports.settle(store)
+            row = reports.publish()
+            results = [self._results(row, index if len(feeds) > 1 else None) for index in range(len(feeds))]
+            if not trainer.sanity_checking:
+                self._has_run = True
+                reports.write(row)
+            self.before = None
+            if within_fit:
+                trainer.progress.phase = VALIDATION_END
+            self._end()
+        if self.fn is TrainerFn.FITTING:
+            return results
+        results = [read_scalars(result) for result in results]
+        if self.verbose and trainer.is_global_zero and any(results):
+            print(results_table(results, self.fn.value))
+        return results
+
+    def advance(self, batch: Any, batch_idx: int, arguments: tuple[Any, ...]) -> None:
+        """One step, with its hooks."""
+        trainer, store, name = self.trainer, self.store, self.name
+        hooks, position = trainer._hooks, (batch_idx,) if store.loader_idx is None else (batch_idx, store.loader_idx)
+        store.begin_batch(batch)
+        hooks.on_all(f"on_{name}_batch_start", batch, *position)
+        output = self.run_step(*arguments)
+        batch = arguments[0].batch if isinstance(arguments[0], StepIterator) else batch
+        self.progress.phase = BATCH_END
+        self._sync_step()
+        hooks.on_all(f"on_{name}_batch_end", output, batch, *position)
+        self._sync_step()
+        if trainer.is_filler_step:
+            return
+        if self.listener is not None:
+            self.listener.collect(output, store.loader_idx or 0)
+        if not trainer.sanity_checking:
+            if store.has_step_values and trainer._loggers:
+                trainer._reports.write(trainer._reports.publish(), step=self.steps_logged[store.loader_idx or 0])
+            self.steps_logged[store.loader_idx or 0] += 1
+        if trainer.received_sigterm and trainer.world_size == 1:
+            preemption.stop(trainer)
+
+    def _sync_step(self) -> None:
+        if self.store.unsynced:
+            sync_step(self.store, self.trainer.strategy, contribute=not self.trainer.is_filler_step)
+
+    @contextlib.contextmanager
+    def _muted(self) -> Iterator[None]:
+        """Let a filler step leave no trace in logged values or metric objects."""
+        store, metrics = self.store, metric_objects(self.trainer.lightning_module).values()
+        states = [copy.deepcopy(metric_state(metric)) for metric in metrics]
+        self.store = MetricStore(training=False)
+        self.store.loader_idx = store.loader_idx
+        self.trainer._use_store(self.store)
+        yield
+        self.store = store
+        self.trainer._use_store(store)
+        for metric, state in zip(metrics, states, strict=True):
+            set_metric_state(metric, state)
+
+    def _results(self, row: dict[str, Any], loader_idx: int | None) -> dict[str, Any]:
+        names = (name for entry, name, _ in self.store.values() if entry.loader_idx in (None, loader_idx))
+        return {name: row[name] for name in names if name in row}
+
+    def _end(self) -> None:
+        trainer = self.trainer
+        hooks, train_hook = trainer._hooks, f"on_{self.name}_model_train"
+        hooks.notify(f"on_{self.name}_end")
+        hooks.on(trainer.strategy, f"on_{self.name}_end")
+        self.store.reset()
+        if trainer.dialect.forces_train_mode or is_overridden(train_hook, trainer.lightning_module):
+            hooks.on_module(train_hook)
+            self._modes = []
+        self._restore_modes()
+
+    def finish_interrupted(self) -> None:
+        """Call what was left of `on_validation_end` when the checkpoint was saved."""
+        module = self.trainer.lightning_module
+        self.trainer._use_store(self.store)
+        self._modes, self._has_run = [(submodule, submodule.training) for submodule in module.modules()], True
+        module.eval()
+        with torch.no_grad():
+            self._end()

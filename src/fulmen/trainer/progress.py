@@ -1,0 +1,76 @@
+"""Where a fit is: a few counters, and a phase that names what is under way or comes next."""
+
+import dataclasses
+from typing import Any
+
+EPOCH_START = "epoch_start"  # before or in on_train_epoch_start
+BATCH = "batch"  # the next thing is to fetch a batch
+STEP = "step"  # a batch is fetched, and its optimization is not over
+BATCH_END = "batch_end"  # in on_train_batch_end
+VALIDATION = "validation"  # the batch is over; a validation may be due, or under way
+VALIDATION_END = "validation_end"  # in on_validation_end
+EPOCH_END = "epoch_end"  # in on_train_epoch_end
+
+HOOK_OF_PHASE = {
+    EPOCH_START: "on_train_epoch_start",
+    BATCH_END: "on_train_batch_end",
+    VALIDATION_END: "on_validation_end",
+    EPOCH_END: "on_train_epoch_end",
+}
+STAGES = ("ready", "started", "processed", "completed")
+
+
+@dataclasses.dataclass(slots=True)
+class Progress:
+    """`trainer.progress`. The evaluation loops each count their batches in one too."""
+
+    epoch: int = 0
+    batch: int = 0  # batches begun in this epoch
+    total_batches: int = 0
+    global_step: int = 0  # optimizer steps
+    logger_step: int = 0  # batches that ended in an optimizer step
+    phase: str = EPOCH_START
+    is_last_batch: bool = False
+    row_logged: bool = False  # whether the loggers already have this phase's row
+
+    def offset(self, field: str, stage: str) -> int:
+        """How Lightning's counter for a stage differs from ours, in the current phase."""
+        if field == "epoch":
+            begun = self.phase != EPOCH_START
+            return int(begun if stage in STAGES[:2] else stage == "processed" and self.phase == EPOCH_END)
+        if field == "global_step":
+            return 0
+        return -int(stage in STAGES[2:] if self.phase == STEP else stage == "completed" and self.phase == BATCH_END)
+
+
+class _Stages:
+    """One of our counters, seen as Lightning's `ready`, `started`, `processed` and `completed`."""
+
+    def __init__(self, progress: Progress, field: str) -> None:
+        vars(self).update(progress=progress, field=field)
+
+    def __getattr__(self, stage: str) -> Any:
+        if stage not in STAGES:
+            raise AttributeError(stage)
+        return getattr(self.progress, self.field) + self.progress.offset(self.field, stage)
+
+    def __setattr__(self, stage: str, value: int) -> None:
+        setattr(self.progress, self.field, value - self.progress.offset(self.field, stage))
+
+    def state_dict(self) -> dict[str, int]:
+        return {stage: getattr(self, stage) for stage in STAGES}
+
+
+class ProgressView:
+    """What Lightning calls `batch_progress` and `epoch_progress`: a view that reads and writes a `Progress`."""
+
+    def __init__(self, progress: Progress, current: str, total: str) -> None:
+        self._progress = progress
+        self.current, self.total = _Stages(progress, current), _Stages(progress, total)
+
+    @property
+    def is_last_batch(self) -> bool:
+        return self._progress.is_last_batch
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"total": self.total.state_dict(), "current": self.current.state_dict()}

@@ -1,0 +1,306 @@
+"""What a Trainer tells about itself."""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import TYPE_CHECKING, Any
+
+from fulmen.callbacks import Checkpoint, EarlyStopping, ProgressBar
+from fulmen.loggers.csv_logs import CSVLogger
+from fulmen.loggers.tensorboard import TensorBoardLogger
+from fulmen.runtime.precision import SHORT_NAMES
+from fulmen.trainer.sources import shown_loaders
+from fulmen.trainer.states import RunningStage, TrainerStatus
+from fulmen.utilities import files
+from fulmen.utilities.apply_func import read_scalars
+from fulmen.utilities.overrides import is_overridden
+
+if TYPE_CHECKING:
+    from fulmen.core.callback import Callback
+    from fulmen.runtime.strategies.base import Strategy
+    from fulmen.trainer.evaluation import EvaluationLoop
+    from fulmen.trainer.fit_loop import FitLoop
+    from fulmen.trainer.prediction import PredictionLoop
+    from fulmen.trainer.progress import Progress
+    from fulmen.trainer.reports import Reports
+    from fulmen.trainer.states import TrainerState
+    from fulmen.utilities.dialect import Dialect
+
+
+def _from(path: str, doc: str, writable: bool = False) -> Any:
+    """A property that stands for an attribute of one of the Trainer's parts."""
+    owner, name = path.split(".")
+
+    def get(self: Any) -> Any:
+        return getattr(getattr(self, owner), name)
+
+    def assign(self: Any, value: Any) -> None:
+        setattr(getattr(self, owner), name, value)
+
+    return property(get, assign if writable else None, doc=doc)
+
+
+def _stage(stage: RunningStage) -> Any:
+    def assign(self: Any, running: bool) -> None:
+        if running or self.state.stage is stage:
+            self.state.stage = stage if running else None
+
+    return property(lambda self: self.state.stage is stage, assign, doc=f"Whether the {stage.value} stage is running.")
+
+
+class TrainerProperties:
+    """The read-only side of the Trainer."""
+
+    callbacks: list[Callback]
+    dialect: Dialect
+    progress: Progress
+    state: TrainerState
+    validate_loop: EvaluationLoop
+    test_loop: EvaluationLoop
+    predict_loop: PredictionLoop
+    accumulate_grad_batches: int
+    limit_val_batches: Any
+    num_sanity_val_steps: Any
+    _ckpt_path: Any
+    _default_root_dir: str
+    _fit_loop: FitLoop
+    _loggers: list[Any]
+    _reports: Reports
+    _strategy: Strategy
+
+    accelerator = _from("_strategy.accelerator", "The kind of hardware.")
+    precision_plugin = _from("_strategy.precision_plugin", "The precision plugin.")
+    lightning_module = _from("_strategy.lightning_module", "The module, without wrappers.")
+    model = _from("_strategy.model", "The module, inside the strategy's wrapper if there is one.", writable=True)
+    optimizers = _from("_strategy.optimizers", "The optimizers of the latest fit.", writable=True)
+    lr_scheduler_configs = _from("_strategy.lr_scheduler_configs", "The schedulers, each with its settings.")
+    global_rank = _from("_strategy.global_rank", "This process's number in the whole job.")
+    local_rank = _from("_strategy.local_rank", "This process's number on its machine.")
+    node_rank = _from("_strategy.node_rank", "This machine's number.")
+    world_size = _from("_strategy.world_size", "The number of processes.")
+    num_nodes = _from("_strategy.num_nodes", "The number of machines.")
+    is_global_zero = _from("_strategy.is_global_zero", "Whether this is the first process of the job.")
+    distributed_sampler_kwargs = _from("_strategy.distributed_sampler_kwargs", "How data is shared out, or None.")
+    current_epoch = _from("progress.epoch", "The epoch, counted from 0.")
+    global_step = _from("progress.global_step", "The optimizer steps taken so far.")
+    is_last_batch = _from("progress.is_last_batch", "Whether the current training batch ends its epoch.")
+    max_epochs = _from("_fit_loop.max_epochs", "The most epochs to train.")
+    min_epochs = _from("_fit_loop.min_epochs", "The epochs to train before a request to stop is heeded.")
+    max_steps = _from("_fit_loop.max_steps", "The most optimizer steps to take.")
+    min_steps = _from("_fit_loop.min_steps", "The steps to take before a request to stop is heeded.")
+    num_training_batches = _from("_fit_loop.max_batches", "The batches in an epoch; infinite if unknown.", True)
+    num_test_batches = _from("test_loop.max_batches", "The batches of each test loader.")
+    num_predict_batches = _from("predict_loop.max_batches", "The batches of each prediction loader.")
+    training = _stage(RunningStage.TRAINING)
+    sanity_checking = _stage(RunningStage.SANITY_CHECKING)
+    validating = _stage(RunningStage.VALIDATING)
+    testing = _stage(RunningStage.TESTING)
+    predicting = _stage(RunningStage.PREDICTING)
+
+    @property
+    def strategy(self) -> Strategy:
+        """What places the module on its devices and connects the processes."""
+        return self._strategy
+
+    @property
+    def fit_loop(self) -> FitLoop:
+        """The loop over epochs. A subclass of `FitLoop` can be assigned."""
+        return self._fit_loop
+
+    @fit_loop.setter
+    def fit_loop(self, loop: FitLoop) -> None:
+        self._fit_loop = loop
+        loop.attach(self)  # type: ignore[arg-type]
+
+    @property
+    def _active_loop(self) -> Any:
+        loops = {"validate": self._validation_loop, "sanity_check": self._validation_loop, "test": self.test_loop}
+        stage = self.state.stage
+        return (
+            None if stage is None else {"train": self.fit_loop, "predict": self.predict_loop, **loops}.get(stage.value)
+        )
+
+    @property
+    def _validation_loop(self) -> EvaluationLoop:
+        return self.validate_loop if self.state.fn == "validate" else self.fit_loop.epoch_loop.val_loop
+
+    @property
+    def evaluating(self) -> bool:
+        """Whether a validation, a sanity check or a test is running."""
+        return self.state.stage is not None and self.state.stage.evaluating
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether an error or a signal ended the latest run."""
+        return self.state.status is TrainerStatus.INTERRUPTED
+
+    # Hardware
+
+    @property
+    def device_ids(self) -> list[int]:
+        """The indices of the devices in use on this machine."""
+        indices = [it if isinstance(it, int) else getattr(it, "index", None) for it in self._strategy.parallel_devices]
+        return [index if isinstance(index, int) else position for position, index in enumerate(indices)]
+
+    @property
+    def num_devices(self) -> int:
+        """The number of devices in use on this machine."""
+        return len(self.device_ids)
+
+    @property
+    def precision(self) -> Any:
+        """The precision's name, such as "bf16-mixed"."""
+        name = self._strategy.precision_plugin.precision
+        short = {long: short for short, long in SHORT_NAMES.items()}.get(name, name)
+        return (int(short) if str(short).isdigit() else short) if self.dialect.short_precision_names else name
+
+    @property
+    def scaler(self) -> Any:
+        """The gradient scaler of "16-mixed", or None."""
+        return getattr(self._strategy.precision_plugin, "scaler", None)
+
+    # Data
+
+    @property
+    def train_dataloader(self) -> Any:
+        """The training data, once it is loaded."""
+        return shown_loaders(self.dialect, self.fit_loop._combined_loader, training=True)
+
+    @property
+    def val_dataloaders(self) -> Any:
+        """The validation data, once it is loaded."""
+        loops = (self._validation_loop, self.fit_loop.epoch_loop.val_loop, self.validate_loop)
+        return shown_loaders(
+            self.dialect, next((it._combined_loader for it in loops if it._combined_loader is not None), None)
+        )
+
+    @property
+    def test_dataloaders(self) -> Any:
+        """The test data, once it is loaded."""
+        return shown_loaders(self.dialect, self.test_loop._combined_loader)
+
+    @property
+    def predict_dataloaders(self) -> Any:
+        """The prediction data, once it is loaded."""
+        return shown_loaders(self.dialect, self.predict_loop._combined_loader)
+
+    @property
+    def num_val_batches(self) -> list[Any]:
+        """The batches of each validation loader."""
+        return [part._length() for part in self._validation_loop._parts()]
+
+    @property
+    def num_sanity_val_batches(self) -> list[Any]:
+        """The batches of each validation loader that the sanity check uses."""
+        return [min(self.num_sanity_val_steps, batches) for batches in self.num_val_batches]
+
+    @property
+    def enable_validation(self) -> bool:
+        """Whether a fit validates."""
+        has_data = self.fit_loop.epoch_loop.val_loop._data_source.is_defined()
+        return has_data and self.limit_val_batches > 0 and is_overridden("validation_step", self.lightning_module)
+
+    @property
+    def estimated_stepping_batches(self) -> int | float:
+        """The optimizer steps that the whole fit will take. It loads the training data if need be."""
+        max_epochs, max_steps = self.max_epochs, self.max_steps
+        if max_epochs == -1 or (max_epochs is None and max_steps != -1):
+            return math.inf if max_steps == -1 else max_steps
+        if self.fit_loop._combined_loader is None:
+            self.fit_loop.setup_data()
+        if self.num_training_batches == math.inf:
+            return max_steps
+        epochs = max(1000 if max_epochs is None else max_epochs, 1)
+        steps = math.ceil(self.num_training_batches / self.accumulate_grad_batches) * epochs
+        return steps if max_steps == -1 else min(steps, max_steps)
+
+    # Callbacks, loggers and files
+
+    def _callbacks_of(self, kind: type) -> list[Any]:
+        return [callback for callback in self.callbacks if isinstance(callback, kind)]
+
+    @property
+    def checkpoint_callbacks(self) -> list[Any]:
+        """The callbacks that save checkpoints."""
+        return self._callbacks_of(Checkpoint)
+
+    @property
+    def checkpoint_callback(self) -> Any:
+        """The first callback that saves checkpoints, or None."""
+        return next(iter(self.checkpoint_callbacks), None)
+
+    @property
+    def early_stopping_callbacks(self) -> list[Any]:
+        """The `EarlyStopping` callbacks."""
+        return self._callbacks_of(EarlyStopping)
+
+    @property
+    def early_stopping_callback(self) -> Any:
+        """The first `EarlyStopping`, or None."""
+        return next(iter(self.early_stopping_callbacks), None)
+
+    @property
+    def progress_bar_callback(self) -> Any:
+        """The progress bar, or None."""
+        return next(iter(self._callbacks_of(ProgressBar)), None)
+
+    @property
+    def loggers(self) -> list[Any]:
+        """All loggers."""
+        return self._loggers
+
+    @loggers.setter
+    def loggers(self, loggers: list[Any] | None) -> None:
+        self._loggers = loggers or []
+
+    @property
+    def logger(self) -> Any:
+        """The first logger, or None."""
+        return next(iter(self._loggers), None)
+
+    @logger.setter
+    def logger(self, logger: Any) -> None:
+        self._loggers = [logger] if logger else []
+
+    @property
+    def callback_metrics(self) -> dict[str, Any]:
+        """The latest value of everything logged, as tensors. Reading it never communicates with other ranks."""
+        self._reports.publish()
+        return self._reports.for_callbacks
+
+    @property
+    def logged_metrics(self) -> dict[str, Any]:
+        """The latest values that are meant for the loggers."""
+        self._reports.publish()
+        return self._reports.logged
+
+    @property
+    def progress_bar_metrics(self) -> dict[str, Any]:
+        """The latest values logged with `prog_bar=True`, as numbers."""
+        self._reports.publish()
+        self._reports.for_bar.update(read_scalars(self._reports.for_bar))
+        return self._reports.for_bar
+
+    @property
+    def default_root_dir(self) -> str:
+        """Where logs and checkpoints go unless a logger or callback says otherwise."""
+        root = self._default_root_dir
+        return os.path.normpath(files.local_path(root)) if files.is_local(root) else root
+
+    @property
+    def log_dir(self) -> str | None:
+        """The first logger's folder, or `default_root_dir`. During a run, every rank must read it or none."""
+        logger = self.logger
+        own_folder = isinstance(logger, (TensorBoardLogger, CSVLogger))
+        folder = self.default_root_dir if logger is None else logger.log_dir if own_folder else logger.save_dir
+        return self._strategy.broadcast(folder)
+
+    @property
+    def ckpt_path(self) -> Any:
+        """The checkpoint that the latest run restored. One that you assign is used by every later run."""
+        return self._ckpt_path
+
+    @ckpt_path.setter
+    def ckpt_path(self, path: Any) -> None:
+        self._ckpt_path = self._assigned_ckpt_path = path

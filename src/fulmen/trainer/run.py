@@ -1,0 +1,246 @@
+"""One call of fit, validate, test or predict, from launch to teardown."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fulmen.profilers.profiler import PassThroughProfiler
+from fulmen.trainer import checkpoints, locate, preemption, spawned
+from fulmen.trainer.checks import check_module, signs_of_19
+from fulmen.trainer.defaults import with_module_callbacks
+from fulmen.trainer.profiling import timed_finder
+from fulmen.trainer.reports import log_hyperparameters
+from fulmen.trainer.states import RunningStage, TrainerFn, TrainerStatus
+from fulmen.utilities.exceptions import SIGTERMException
+from fulmen.utilities.overrides import is_overridden
+from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
+from fulmen.utilities.seed import isolate_rng
+from fulmen.utilities.warnings import PossibleUserWarning
+
+if TYPE_CHECKING:
+    from fulmen.trainer.trainer import Trainer
+
+_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+
+
+@dataclasses.dataclass
+class Request:
+    """The arguments of a run that must reach the processes which carry it out."""
+
+    ckpt_path: Any
+    weights_only: bool | None
+    parts: frozenset[str] = frozenset(checkpoints.PARTS)
+    compiler: Callable[[Any], Any] | None = None
+
+
+def launch(trainer: Trainer, request: Request) -> Any:
+    """Carry out the run here, or in the processes that the strategy starts."""
+    launcher = trainer.strategy.launcher
+    try:
+        if launcher is None:
+            return run(trainer, request)
+        if not launcher.returns_results:
+            return launcher.launch(run, trainer, request)
+        for logger in trainer.loggers:
+            _ = logger.version  # chosen now, so that all processes and later runs agree on it
+        return spawned.adopt(trainer, launcher.launch(_run_spawned, trainer, request))
+    except BaseException as error:
+        trainer.state.status, trainer.state.stage = TrainerStatus.INTERRUPTED, None
+        if not isinstance(error, KeyboardInterrupt):
+            raise
+        rank_zero_info("Interrupted by Ctrl-C.")
+        if trainer.dialect.exits_on_keyboard_interrupt:
+            sys.exit(1)
+        return None
+
+
+def _run_spawned(trainer: Trainer, request: Request) -> Any:
+    trainer.lightning_module.trainer = trainer  # a module is pickled without it
+    return spawned.collect(trainer, run(trainer, request))
+
+
+def run(trainer: Trainer, request: Request) -> Any:
+    """The run, on one rank."""
+    hooks, fitting = trainer._hooks, trainer.state.fn is TrainerFn.FITTING
+    hooks.module, hooks.current, hooks.turn, hooks.unfinished = trainer.lightning_module, None, (None, None), None
+    hooks.find = getattr
+    with contextlib.ExitStack() as stack:
+        try:
+            checkpoint = _set_up(trainer, request, stack)
+            if fitting:
+                stack.enter_context(preemption.handling_signals(trainer))
+                hooks.on_all("on_fit_start")
+            log_hyperparameters(trainer)
+            if checkpoint is not None and fitting:
+                checkpoints.restore_training(trainer, checkpoint, request.parts)
+            del checkpoint
+            if not trainer.dialect.always_zero_grad_for_validation:
+                trainer.lightning_module.zero_grad()
+            results = _fit(trainer) if fitting else trainer._active_loop.run()
+            _release(trainer)
+            if fitting:
+                preemption.clear_after_finished_run(trainer)
+                hooks.on_all("on_fit_end")
+            _tear_down(trainer)
+        except BaseException as error:
+            _interrupt(trainer, error)
+            raise
+        trainer.state.status, trainer.state.stage = TrainerStatus.FINISHED, None
+    return results
+
+
+def _set_up(trainer: Trainer, request: Request, stack: contextlib.ExitStack) -> dict[str, Any] | None:
+    """Everything up to a module on its device, with its optimizers. Returns the checkpoint, if one is restored."""
+    hooks, strategy, module, dialect = trainer._hooks, trainer.strategy, trainer.lightning_module, trainer.dialect
+    stage: Any = trainer.state.fn
+    trainer._reports.clear()
+    trainer._use_store(None)
+    trainer.fit_loop.epoch_loop.store.reset()
+    checkpoints.drop_unpicklable_hyperparameters(module)
+    trainer.callbacks = with_module_callbacks(trainer.callbacks, hooks.on_module("configure_callbacks"))
+    check_module(trainer, stage.value)
+    if (signs := signs_of_19(trainer)) or dialect.legacy_api or trainer._legacy_flags:
+        from fulmen.legacy.engage import engage
+
+        stack.enter_context(engage(trainer, signs))
+
+    if dialect.prepare_data_first:
+        _prepare_data(trainer, wait=False)
+    strategy.setup_environment()
+    if not isinstance(trainer.profiler, PassThroughProfiler):
+        trainer.profiler._lightning_module = module
+        trainer.profiler.setup(
+            stage=stage, local_rank=trainer.local_rank if trainer.world_size > 1 else None, log_dir=trainer.log_dir
+        )
+        hooks.find = timed_finder(trainer, hooks.find)
+    if not dialect.prepare_data_first:
+        _prepare_data(trainer, wait=True)
+        module._device = strategy.root_device
+    for logger in trainer.loggers:
+        getattr(logger, "experiment", None)  # made before `setup`, which may write to its folder
+    strategy.barrier("before setup")
+    if trainer.datamodule is not None:
+        hooks.on(trainer.datamodule, "setup", stage=stage)
+    hooks.on_callbacks("setup", stage=stage)
+    hooks.on_module("setup", stage=stage)
+    strategy.barrier("after setup")
+
+    def restore() -> dict[str, Any] | None:
+        checkpoint = locate.load(trainer, request.ckpt_path, request.weights_only)
+        if checkpoint is not None:
+            checkpoints.restore_modules(trainer, checkpoint, request.parts)
+        return checkpoint
+
+    late, early = strategy.restore_checkpoint_after_setup, dialect.weights_before_configure_model
+    early = early and not is_overridden("configure_model", module)
+    checkpoint = restore() if early and not late else None
+    for name in ("configure_sharded_model", "configure_model"):
+        if is_overridden(name, module):
+            with (
+                strategy.tensor_init_context(),
+                strategy.model_sharded_context(),
+                strategy.precision_plugin.module_init_context(),
+            ):
+                hooks.on_module(name)
+    checkpoint = restore() if not early and not late else checkpoint
+    strategy.setup(trainer)
+    if request.compiler is not None:
+        stack.enter_context(_compiled(module, request.compiler))
+    return restore() if late else checkpoint
+
+
+def _prepare_data(trainer: Trainer, wait: bool) -> None:
+    for owner in (trainer.datamodule, trainer.lightning_module):
+        if is_overridden("prepare_data", owner):
+            per_node = getattr(owner, "prepare_data_per_node", True)
+            if trainer.local_rank == 0 and (per_node or trainer.node_rank == 0):
+                trainer._hooks.on(owner, "prepare_data")
+            if wait:
+                trainer.strategy.barrier("prepare_data")
+
+
+@contextlib.contextmanager
+def _compiled(module: Any, compiler: Callable[[Any], Any]) -> Iterator[None]:
+    """Compile the step methods in place. They run inside the strategy's wrapper, and the module keeps its keys."""
+    names = [name for name in _STEPS if is_overridden(name, module) or name == "predict_step"]
+    own = {name: vars(module)[name] for name in names if name in vars(module)}
+    vars(module).update({name: compiler(getattr(module, name)) for name in names})
+    try:
+        yield
+    finally:
+        for name in names:
+            del vars(module)[name]
+        vars(module).update(own)
+
+
+def compiler_for(flag: Any) -> Callable[[Any], Any] | None:
+    return None if flag is False else functools.partial(torch.compile, **({} if flag is True else flag))
+
+
+def _fit(trainer: Trainer) -> None:
+    fit_loop = trainer.fit_loop
+    if fit_loop.max_epochs is None:
+        limited = fit_loop.max_steps != -1 or any(getattr(it, "_duration", None) for it in trainer.callbacks)
+        fit_loop.max_epochs = -1 if limited else 1000
+        if not limited:
+            rank_zero_warn("Training stops after 1000 epochs, as max_epochs is not set.", category=PossibleUserWarning)
+    fit_loop._validates = trainer.enable_validation
+    skips_sanity = fit_loop.restarting or (fit_loop.resuming is not None and fit_loop.max_steps != -1)
+    if fit_loop._validates and trainer.num_sanity_val_steps > 0 and not skips_sanity:
+        with isolate_rng():
+            trainer.state.stage = RunningStage.SANITY_CHECKING
+            trainer._hooks.on_callbacks("on_sanity_check_start")
+            fit_loop.epoch_loop.val_loop.run()
+            trainer._hooks.on_callbacks("on_sanity_check_end")
+            trainer._reports.clear()
+            trainer.state.stage = RunningStage.TRAINING
+    if trainer.dialect.forces_train_mode:
+        trainer.model.train()
+    with (
+        torch.autograd.set_detect_anomaly(True) if trainer._detect_anomaly else contextlib.nullcontext(),
+        torch.enable_grad(),
+    ):
+        fit_loop.run()
+
+
+def _release(trainer: Trainer) -> None:
+    if not trainer.interrupted:
+        trainer._reports.publish()
+    trainer._use_store(None)
+    trainer.is_filler_step = False
+    trainer.fit_loop.teardown()
+    trainer.strategy.teardown()
+
+
+def _tear_down(trainer: Trainer) -> None:
+    hooks, stage = trainer._hooks, trainer.state.fn
+    if trainer.datamodule is not None:
+        hooks.on(trainer.datamodule, "teardown", stage=stage)
+    hooks.on_callbacks("teardown", stage=stage)
+    hooks.on_module("teardown", stage=stage)
+    for logger in trainer.loggers:
+        logger.finalize("success")
+    if not isinstance(trainer.profiler, PassThroughProfiler):
+        trainer.profiler.describe()
+        trainer.profiler.teardown(stage=stage)
+
+
+def _interrupt(trainer: Trainer, error: BaseException) -> None:
+    trainer.state.status = TrainerStatus.INTERRUPTED
+    try:
+        if not isinstance(error, SIGTERMException):
+            trainer.strategy.on_exception(error)  # first, so that other ranks learn of it whatever the hooks do
+        trainer._hooks.on_callbacks("on_exception", error)
+        if trainer.datamodule is not None:
+            trainer._hooks.on(trainer.datamodule, "on_exception", error)
+    finally:
+        for logger in trainer.loggers:
+            logger.finalize("failed")
+        _release(trainer)

@@ -1,0 +1,333 @@
+"""The Trainer: a short front that hands each group of flags to the part that owns it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Collection, Iterator
+from datetime import timedelta
+from typing import Any, Literal
+
+from fulmen.core.callback import Callback
+from fulmen.core.datamodule import ArgparseMethods, LightningDataModule
+from fulmen.core.dispatch import Hooks
+from fulmen.core.metrics import MetricStore
+from fulmen.core.module import LightningModule
+from fulmen.core.optimizer import LRSchedulerConfig, parse_optimizers
+from fulmen.loggers.logger import Logger
+from fulmen.profilers import Profiler, resolve_profiler
+from fulmen.runtime.accelerators import Accelerator
+from fulmen.runtime.checkpoint_io import CheckpointIO
+from fulmen.runtime.environments import ClusterEnvironment
+from fulmen.runtime.layer_sync import LayerSync
+from fulmen.runtime.precision import Precision
+from fulmen.runtime.resolve import resolve
+from fulmen.runtime.strategies.base import Strategy
+from fulmen.trainer import checkpoints, locate
+from fulmen.trainer.defaults import make_callbacks, make_loggers
+from fulmen.trainer.evaluation import EvaluationLoop
+from fulmen.trainer.fit_loop import FitLoop
+from fulmen.trainer.flags import LIMITS, resolve_flags, set_torch_switches, with_outside_flags
+from fulmen.trainer.prediction import PredictionLoop
+from fulmen.trainer.progress import EPOCH_START, Progress
+from fulmen.trainer.properties import TrainerProperties
+from fulmen.trainer.reports import Reports
+from fulmen.trainer.run import Request, compiler_for, launch
+from fulmen.trainer.states import RunningStage, TrainerFn, TrainerState, TrainerStatus
+from fulmen.utilities.dialect import current_dialect
+from fulmen.utilities.exceptions import MisconfigurationException
+from fulmen.utilities.rank_zero import rank_zero_info
+
+Plugin = Precision | CheckpointIO | ClusterEnvironment | LayerSync
+
+_PLAIN_FLAGS = (
+    *LIMITS,
+    *"""accumulate_grad_batches barebones check_val_every_n_epoch enable_autolog_hparams fast_dev_run
+    gradient_clip_algorithm gradient_clip_val log_every_n_steps num_sanity_val_steps overfit_batches
+    reload_dataloaders_every_n_epochs val_check_interval _val_check_time_interval""".split(),  # noqa: SIM905
+)
+
+
+class Trainer(TrainerProperties, ArgparseMethods):
+    """Runs a `LightningModule`: `fit`, `validate`, `test` and `predict`.
+
+    It takes Lightning's flags, which docs/trainer.md describes, and three of its own. `compile` is True or a dict of
+    `torch.compile` options. `pad_evaluation` repeats samples so that all ranks evaluate equally many. With
+    `replay_data=False`, resuming does not read through a stream to reach its position.
+    """
+
+    # Flags that keep their names as attributes, and may be changed between runs.
+    barebones: bool
+    check_val_every_n_epoch: int | None
+    enable_autolog_hparams: bool
+    fast_dev_run: int | bool
+    gradient_clip_algorithm: str | None
+    gradient_clip_val: float | None
+    limit_predict_batches: int | float
+    limit_test_batches: int | float
+    limit_train_batches: int | float
+    log_every_n_steps: int
+    overfit_batches: int | float
+    reload_dataloaders_every_n_epochs: int
+    val_check_interval: Any
+    _val_check_time_interval: float | None
+
+    @with_outside_flags
+    def __init__(
+        self,
+        *,
+        accelerator: str | Accelerator = "auto",
+        strategy: str | Strategy = "auto",
+        devices: list[int] | str | int = "auto",
+        num_nodes: int = 1,
+        precision: int | str | None = None,
+        logger: Logger | list[Logger] | bool | None = None,
+        callbacks: list[Callback] | Callback | None = None,
+        fast_dev_run: int | bool = False,
+        max_epochs: int | None = None,
+        min_epochs: int | None = None,
+        max_steps: int = -1,
+        min_steps: int | None = None,
+        max_time: str | timedelta | dict[str, int] | None = None,
+        limit_train_batches: int | float | None = None,
+        limit_val_batches: int | float | None = None,
+        limit_test_batches: int | float | None = None,
+        limit_predict_batches: int | float | None = None,
+        overfit_batches: int | float = 0.0,
+        val_check_interval: int | float | str | timedelta | dict[str, int] | None = None,
+        check_val_every_n_epoch: int | None = 1,
+        num_sanity_val_steps: int | None = None,
+        log_every_n_steps: int | None = None,
+        enable_checkpointing: bool | None = None,
+        enable_progress_bar: bool | None = None,
+        enable_model_summary: bool | None = None,
+        accumulate_grad_batches: int = 1,
+        gradient_clip_val: int | float | None = None,
+        gradient_clip_algorithm: str | None = None,
+        deterministic: bool | Literal["warn"] | None = None,
+        benchmark: bool | None = None,
+        inference_mode: bool = True,
+        use_distributed_sampler: bool = True,
+        profiler: Profiler | str | None = None,
+        detect_anomaly: bool = False,
+        barebones: bool = False,
+        plugins: Plugin | list[Plugin] | None = None,
+        sync_batchnorm: bool = False,
+        reload_dataloaders_every_n_epochs: int = 0,
+        default_root_dir: str | os.PathLike | None = None,
+        enable_autolog_hparams: bool = True,
+        model_registry: str | None = None,
+        compile: bool | dict[str, Any] = False,
+        pad_evaluation: bool | None = None,
+        replay_data: bool = True,
+    ) -> None:
+        flags = resolve_flags({name: value for name, value in locals().items() if name != "self"})
+        vars(self).update({name: flags[name] for name in _PLAIN_FLAGS})
+        self.dialect = current_dialect()
+        self._strategy = resolve(accelerator, strategy, devices, num_nodes, precision, plugins, sync_batchnorm)
+        set_torch_switches(deterministic, benchmark)
+        self._default_root_dir = os.fspath(default_root_dir or os.getcwd())
+        self._compile, self._detect_anomaly = compile, detect_anomaly
+        self._use_distributed_sampler, self._pad_evaluation = use_distributed_sampler, pad_evaluation
+        self._replay_data, self._combine_train_loaders = replay_data, "max_size_cycle"
+        self._legacy_flags: dict[str, Any] = {}
+
+        self.callbacks = make_callbacks(flags)
+        self._loggers = make_loggers(flags["logger"], self.default_root_dir, fast_dev_run)
+        self.profiler = resolve_profiler(profiler)
+        self.datamodule: Any = None
+
+        self.state, self.progress = TrainerState(), Progress()
+        self.should_stop = self.received_sigterm = self.is_filler_step = False
+        self.raised_flags: frozenset[str] = frozenset()  # news from `strategy.flags` that is due in this batch
+        self.val_check_batch: Any = None
+        self._preempted: str | None = None
+        self._ckpt_path = self._assigned_ckpt_path = None
+        self._told_of_dropped_batches = False
+        self._hooks, self._reports = Hooks(self), Reports(self)
+        self._store: MetricStore | None = None
+
+        self.fit_loop = FitLoop(min_epochs, flags["max_epochs"])
+        self.fit_loop.min_steps, self.fit_loop.max_steps = min_steps, flags["max_steps"]
+        self.validate_loop = EvaluationLoop(self, TrainerFn.VALIDATING, inference_mode=inference_mode)
+        self.test_loop = EvaluationLoop(self, TrainerFn.TESTING, inference_mode=inference_mode)
+        self.predict_loop = PredictionLoop(self, inference_mode)
+
+    def fit(
+        self,
+        model: LightningModule,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        datamodule: LightningDataModule | None = None,
+        ckpt_path: Any = None,
+        weights_only: bool | None = None,
+        *,
+        restore: Collection[str] | None = None,
+    ) -> None:
+        """Train, on the loaders given or on those of the data module or the module.
+
+        `ckpt_path` is a file to resume from, or "last" or "best". `restore` limits what is taken from it to some of
+        "weights", "optimizers", "schedulers", "progress", "data" and "callbacks". No code from the file runs unless
+        `weights_only` is False.
+        """
+        if isinstance(train_dataloaders, LightningDataModule):
+            train_dataloaders, datamodule = None, train_dataloaders
+        ckpt_path = self._legacy_flags.get("resume_from_checkpoint") if ckpt_path is None else ckpt_path
+        if restore is not None and ckpt_path is None and self._assigned_ckpt_path is None:
+            raise ValueError("`restore` says what to take from a checkpoint, so it needs a `ckpt_path`.")
+        parts = checkpoints.check_parts(restore)
+        loaders = {self.fit_loop: train_dataloaders, self.fit_loop.epoch_loop.val_loop: val_dataloaders}
+        request = self._attach(TrainerFn.FITTING, model, loaders, datamodule, ckpt_path, weights_only)
+        request.parts, self.should_stop, self.progress.phase = parts, False, EPOCH_START
+        launch(self, request)
+
+    def validate(
+        self,
+        model: LightningModule | None = None,
+        dataloaders: Any = None,
+        ckpt_path: Any = None,
+        verbose: bool = True,
+        datamodule: LightningDataModule | None = None,
+        weights_only: bool | None = None,
+    ) -> list[dict[str, float]]:
+        """Run the validation data once, and return each loader's metrics. With no `model`, the best checkpoint is used."""
+        self.validate_loop.verbose = verbose
+        loaders = {self.validate_loop: dataloaders}
+        return launch(self, self._attach(TrainerFn.VALIDATING, model, loaders, datamodule, ckpt_path, weights_only))
+
+    def test(
+        self,
+        model: LightningModule | None = None,
+        dataloaders: Any = None,
+        ckpt_path: Any = None,
+        verbose: bool = True,
+        datamodule: LightningDataModule | None = None,
+        weights_only: bool | None = None,
+    ) -> list[dict[str, float]]:
+        """Run the test data once, and return each loader's metrics. With no `model`, the best checkpoint is used."""
+        self.test_loop.verbose = verbose
+        loaders = {self.test_loop: dataloaders}
+        return launch(self, self._attach(TrainerFn.TESTING, model, loaders, datamodule, ckpt_path, weights_only))
+
+    def predict(
+        self,
+        model: LightningModule | None = None,
+        dataloaders: Any = None,
+        datamodule: LightningDataModule | None = None,
+        return_predictions: bool | None = None,
+        ckpt_path: Any = None,
+        weights_only: bool | None = None,
+        *,
+        gather: bool = False,
+    ) -> list[Any] | None:
+        """Return what `predict_step` gives for each batch of this rank; with `gather`, of all ranks, in data set order."""
+        spawns = getattr(self.strategy.launcher, "returns_results", False) and self.world_size > 1
+        if gather and return_predictions is False:
+            raise MisconfigurationException("gather=True returns predictions, which return_predictions=False forbids.")
+        self.predict_loop.return_predictions = gather or (
+            not spawns if return_predictions is None else return_predictions
+        )
+        self.predict_loop.gathers = gather or (spawns and bool(return_predictions))  # the caller is no rank
+        loaders = {self.predict_loop: dataloaders}
+        return launch(self, self._attach(TrainerFn.PREDICTING, model, loaders, datamodule, ckpt_path, weights_only))
+
+    def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None) -> None:
+        """Write a checkpoint. Call it on every rank for an exact resume; on rank 0 alone it still does not hang."""
+        if self.lightning_module is None:
+            raise AttributeError("There is no module to save yet. Call `fit`, `validate`, `test` or `predict` first.")
+        self._hooks.module = self.lightning_module
+        checkpoints.save(self, filepath, bool(weights_only), storage_options)
+
+    @contextlib.contextmanager
+    def init_module(self, empty_init: bool | None = None) -> Iterator[None]:
+        """Create a module directly on the device and in the precision. `empty_init` skips random initialisation."""
+        with self.strategy.tensor_init_context(empty_init=empty_init):
+            yield
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        """Print once on each machine."""
+        if self.local_rank == 0:
+            print(*args, **kwargs)
+
+    def _attach(
+        self,
+        fn: TrainerFn,
+        model: Any,
+        loaders: dict[Any, Any],
+        datamodule: Any,
+        ckpt_path: Any,
+        weights_only: bool | None,
+    ) -> Request:
+        """Check and connect the arguments that all four entry points share."""
+        compiler = compiler_for(self._compile)
+        if hasattr(model, "_orig_mod") and hasattr(model, "dynamo_ctx"):  # from torch.compile
+            model, compiler = model._orig_mod, model.dynamo_ctx
+        ckpt_path = self._assigned_ckpt_path if ckpt_path is None else ckpt_path
+        if model is None and fn is not TrainerFn.FITTING and self.lightning_module is not None:
+            model = self.lightning_module
+            if ckpt_path is None:
+                ckpt_path = locate.best_path(self)
+                rank_zero_info(f"`{fn.value}` was given no model, so it uses the best checkpoint.")
+        if not isinstance(model, LightningModule):
+            got = (
+                "None"
+                if model is None
+                else f"the class {model.__name__}"
+                if isinstance(model, type)
+                else f"a {type(model).__qualname__}"
+            )
+            raise TypeError(f"`trainer.{fn.value}` needs an instance of a LightningModule, but got {got}.")
+        for loop, given in loaders.items():
+            if isinstance(given, LightningDataModule):
+                loaders[loop], datamodule = None, given
+        if datamodule is not None and any(given is not None for given in loaders.values()):
+            raise MisconfigurationException(f"`trainer.{fn.value}` got both loaders and a data module. Pass only one.")
+
+        self.strategy.connect(model)
+        model.trainer, self._hooks.module = self, model
+        if datamodule is not None:
+            self.datamodule, datamodule.trainer = datamodule, self
+        for loop, given in loaders.items():
+            loop._combined_loader = None
+            loop._data_source.attach(given, model, datamodule)
+        stage = RunningStage.TRAINING if fn is TrainerFn.FITTING else RunningStage(fn.value)
+        self.state.fn, self.state.status, self.state.stage = fn, TrainerStatus.RUNNING, stage
+        return Request(ckpt_path, weights_only, compiler=compiler)
+
+    def _build_optimizers(self) -> tuple[list[Any], list[LRSchedulerConfig]]:
+        """The strategy calls this once the parameters are where they will stay."""
+        module, optimization = self.lightning_module, self.fit_loop.epoch_loop.optimization
+        optimizers, configs, optimization.frequencies = parse_optimizers(
+            self._hooks.on_module("configure_optimizers"), module
+        )
+        if len(optimizers) > 1 and module.automatic_optimization and not optimization.takes_several:
+            raise RuntimeError(
+                f"`configure_optimizers` returned {len(optimizers)} optimizers. Set `self.automatic_optimization ="
+                " False` and step them yourself, or give `training_step` an `optimizer_idx` as in Lightning 1.9."
+            )
+        return optimizers, configs
+
+    def _use_store(self, store: MetricStore | None) -> None:
+        """Choose where `self.log` goes."""
+        if store is not None:
+            store.distributed = self.world_size > 1
+        self._store = None if self.barebones else store
+
+    def _pads_evaluation(self) -> bool:
+        return (
+            getattr(self.strategy, "pads_evaluation", False) if self._pad_evaluation is None else self._pad_evaluation
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if (
+            name.startswith("__")
+            or "_legacy_flags" not in vars(self)
+            or not (name in _MEMBERS_OF_19 or self.dialect.legacy_api)
+        ):
+            return super().__getattribute__(name)
+        from fulmen.legacy.members import member
+
+        return member(self, name)
+
+
+_MEMBERS_OF_19 = ("tune", "tuner")
