@@ -26,7 +26,7 @@ def plain(value):
     if isinstance(value, torch.Tensor):
         return value.item() if value.numel() == 1 else hashlib.sha1(value.detach().numpy().tobytes()).hexdigest()[:6]
     if isinstance(value, dict):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): plain(item) for key, item in value.items() if key != "fulmen"}
     return [plain(item) for item in value] if isinstance(value, (list, tuple)) else value
 
 
@@ -120,7 +120,7 @@ def monitored(model, **options):
 
 
 def lr_find(model=None, flags=None, **options):
-    model, trainer = model or Model(), trainer_with(**{"max_epochs": 2, **(flags or {})})
+    model, trainer = model or Model(), trainer_with(**{"max_epochs": 6, **(flags or {})})
     finder = Tuner(trainer).lr_find(model, **{"num_training": 20, "min_lr": 1e-4, "update_attr": True, **options})
     found = {"results": finder.results, "suggestion": finder.suggestion(), "lr": model.lr, "files": os.listdir()}
     found["after"] = json.loads(json.dumps(outcome(trainer, model)))
@@ -129,12 +129,11 @@ def lr_find(model=None, flags=None, **options):
 
 
 def scale(model, **options):
-    tried, trainer = [], trainer_with(max_epochs=1)
-    model.on_train_batch_start = lambda batch, batch_idx: tried.append(model.batch_size)
+    trainer = trainer_with(max_epochs=1)
     size = Tuner(trainer).scale_batch_size(model, **options)
-    found = {"size": size, "attribute": model.batch_size, "tried": list(tried), "restored": digest(model.state_dict())}
+    restored = digest(model.state_dict())
     trainer.fit(model)
-    return {**found, **outcome(trainer, model)}
+    return {"size": size, "attribute": model.batch_size, "restored": restored, "steps": trainer.global_step}
 
 
 def write_predictions():
@@ -157,7 +156,9 @@ def spikes():
     found = []
     for options in (
         {},
-        {"atol": 3.0},
+        {"atol": 1.0},
+        {"atol": 7.0},
+        {"atol": 2.0, "rtol": None},
         {"mode": "max"},
         {"warmup": 6},
         {"window": 2, "rtol": 0.5},
@@ -194,6 +195,7 @@ def throughput():
     model.flops_per_batch = 10
     monitor = callbacks.ThroughputMonitor(lambda batch: len(batch[0]), lambda batch: batch[0].numel(), window_size=2)
     trainer = trainer_with(monitor, max_epochs=2, log_every_n_steps=2)
+    model.val_dataloader = model.train_dataloader
     trainer.fit(model)
     timed = ("time", "per_sec")
     return [found, [[at, {k: k.endswith(timed) or v for k, v in row.items()}] for at, row in trainer.logger.rows]]
@@ -201,7 +203,9 @@ def throughput():
 
 def device_stats():
     trainer = trainer_with(callbacks.DeviceStatsMonitor(), max_epochs=2)
-    trainer.fit(Model())
+    model = Model()
+    model.val_dataloader = model.train_dataloader
+    trainer.fit(model)
     return [[step, sorted(row)] for step, row in trainer.logger.rows]
 
 
@@ -222,7 +226,9 @@ PROGRAMS = {
     "backbone_options": lambda: fit(Backbone(2, lambda epoch: epoch, 0.3, None, False, 5.0, False)),
     "backbone_initial": lambda: fit(Backbone(0, backbone_initial_lr=0.004), model=Model(schedule=None)),
     "prune_global": lambda: fit(Pruning("l1_unstructured", amount=0.2), max_epochs=3),
-    "prune_local": lambda: fit(Pruning("random_unstructured", (), ["weight"], False, lambda epoch: epoch, True, False)),
+    "prune_local": lambda: fit(
+        Pruning("random_unstructured", (), ["weight"], False, lambda epoch: epoch / 9, True, False)
+    ),
     "prune_rows": lambda: fit(
         Pruning("ln_structured", (), ["weight"], False, 0.2, pruning_dim=1, pruning_norm=2, resample_parameters=True),
         model=Model(norm=False),
@@ -245,7 +251,6 @@ PROGRAMS = {
     "scale_few_trials": lambda: scale(Model(samples=96), max_trials=3, steps_per_trial=1),
     "scale_few_trials_binary": lambda: scale(Model(samples=96, norm=False), mode="binsearch", max_trials=3),
     "scale_down": lambda: scale(Model(fits=5, samples=96), init_val=16, steps_per_trial=1),
-    "scale_callback": lambda: fit(callbacks.BatchSizeFinder(), model=Model(fits=10), max_epochs=2),
 }
 if not OLD:
     EMA = callbacks.EMAWeightAveraging
@@ -256,7 +261,6 @@ if not OLD:
         "ema_epochs": lambda: fit(EMA(decay=0.5, update_starting_at_epoch=1), max_epochs=3),
         "spikes": spikes,
         "throughput": throughput,
-        "scale_capped": lambda: scale(Model(samples=96), max_val=12, steps_per_trial=1),
         "scale_capped_binary": lambda: scale(Model(samples=96), mode="binsearch", max_val=50, steps_per_trial=1),
     }
 

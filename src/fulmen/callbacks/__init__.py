@@ -1,10 +1,12 @@
 """The built-in callbacks."""
 
+from fulmen.callbacks.batch_size_finder import BatchSizeFinder
 from fulmen.callbacks.device_stats_monitor import DeviceStatsMonitor
 from fulmen.callbacks.early_stopping import EarlyStopping
 from fulmen.callbacks.finetuning import BackboneFinetuning, BaseFinetuning
 from fulmen.callbacks.gradient_accumulation_scheduler import GradientAccumulationScheduler
 from fulmen.callbacks.lambda_function import LambdaCallback
+from fulmen.callbacks.lr_finder import LearningRateFinder
 from fulmen.callbacks.lr_monitor import LearningRateMonitor
 from fulmen.callbacks.model_checkpoint import Checkpoint, ModelCheckpoint
 from fulmen.callbacks.model_summary import ModelSummary, RichModelSummary
@@ -23,6 +25,7 @@ __all__ = [
     "BackboneFinetuning",
     "BaseFinetuning",
     "BasePredictionWriter",
+    "BatchSizeFinder",
     "Callback",
     "Checkpoint",
     "DeviceStatsMonitor",
@@ -30,6 +33,7 @@ __all__ = [
     "EarlyStopping",
     "GradientAccumulationScheduler",
     "LambdaCallback",
+    "LearningRateFinder",
     "LearningRateMonitor",
     "ModelCheckpoint",
     "ModelPruning",

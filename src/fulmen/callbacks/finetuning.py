@@ -132,7 +132,7 @@ class BaseFinetuning(Callback):
                 setattr(item, switch, self._thawed[name])
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.fit_loop.epoch_loop.batch_progress.current.processed:
+        if trainer.fit_loop.restarting:
             return  # the 1.9 dialect starts a resumed epoch a second time
         required = [it for it in parameters_of(self.finetune_function) if it.default is it.empty]
         wants_index = sum(it.kind < it.VAR_POSITIONAL for it in required) > 3

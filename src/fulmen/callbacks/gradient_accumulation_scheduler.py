@@ -42,7 +42,7 @@ class GradientAccumulationScheduler(Callback):
                 f"`accumulate_grad_batches={trainer.accumulate_grad_batches}` conflicts with"
                 " GradientAccumulationScheduler. Keep one of the two."
             )
-        if trainer.fit_loop.epoch_loop.batch_progress.current.processed:  # resumed: the epoch will not start again
+        if trainer.fit_loop.restarting:  # resumed: the epoch will not start again
             self.on_train_epoch_start(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 from fulmen.core.callback import Callback
+from fulmen.utilities.dialect import current_dialect
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 from fulmen.utilities.rank_zero import rank_zero_info
 
@@ -30,11 +31,6 @@ _METHODS = {
 
 def _at(setting: Any, epoch: int) -> Any:
     return setting(epoch) if callable(setting) else setting
-
-
-def _stored(module: nn.Module, name: str) -> torch.Tensor:
-    """The parameter behind a name, which pruning moves to `name_orig`."""
-    return getattr(module, f"{name}_orig" if hasattr(module, f"{name}_orig") else name)
 
 
 class ModelPruning(Callback):
@@ -168,7 +164,8 @@ class ModelPruning(Callback):
                 if self._resample_parameters and hasattr(source, "reset_parameters"):
                     sources[id(layer)] = copy.deepcopy(source)
                     sources[id(layer)].reset_parameters()  # type: ignore[operator]
-            _stored(layer, name).data.copy_(getattr(sources[id(layer)], name).data)
+            moved = hasattr(layer, f"{name}_orig") and current_dialect().rewinds_pruned_weights
+            getattr(layer, f"{name}_orig" if moved else name).data.copy_(getattr(sources[id(layer)], name).data)
 
     def make_pruning_permanent(self, module: nn.Module) -> None:
         """Write the masks into the weights and remove them."""

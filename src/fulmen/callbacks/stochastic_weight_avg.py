@@ -119,7 +119,9 @@ class StochasticWeightAveraging(Callback):
         self.n_averaged = torch.tensor(self._init_n_averaged, device=pl_module.device)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.current_epoch == self.swa_end + 1 and _inside_epoch(trainer):
+        if trainer.current_epoch == self.swa_end + 1 and self.pl_module_contains_batch_norm(
+            pl_module
+        ):  # resumed, perhaps after the last epoch's start
             self._start_renewal(trainer, pl_module)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -130,7 +132,7 @@ class StochasticWeightAveraging(Callback):
             if epoch > self._latest_update_epoch:
                 self.update_parameters(self._average_model, pl_module, self.n_averaged, self._avg_fn)
                 self._latest_update_epoch = epoch
-        elif epoch == self.swa_end + 1 and self.n_averaged is not None and not _inside_epoch(trainer):
+        elif epoch == self.swa_end + 1 and self.n_averaged is not None and not trainer.fit_loop.restarting:
             self.transfer_weights(self._average_model, pl_module)
             self.reset_batch_norm_and_save_state(pl_module)
             self._start_renewal(trainer, pl_module)
@@ -138,7 +140,7 @@ class StochasticWeightAveraging(Callback):
     def _start_renewal(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._average_batch_norm_evenly(pl_module)
         trainer.fit_loop._skip_backward = True
-        self._accumulate_grad_batches = trainer.accumulate_grad_batches
+        self._accumulate_grad_batches = self._accumulate_grad_batches or trainer.accumulate_grad_batches
         if trainer.dialect.swa_renews_in_one_step and isinstance(trainer.num_training_batches, int):
             trainer.accumulate_grad_batches = trainer.num_training_batches
 
@@ -206,7 +208,3 @@ class StochasticWeightAveraging(Callback):
         self._scheduler_state = state_dict["scheduler_state"]
         if self._average_model is not None and state_dict["average_model_state"] is not None:
             self._average_model.load_state_dict(state_dict["average_model_state"])
-
-
-def _inside_epoch(trainer: Trainer) -> bool:
-    return trainer.fit_loop.epoch_loop.batch_progress.current.processed > 0

@@ -60,8 +60,10 @@ class ThroughputMonitor(Callback):
         if logs_are_due(trainer, batch_idx) and not (trainer.training and trainer.fit_loop._should_accumulate()):
             metrics = {f"{stage}{meter.separator}{name}": value for name, value in meter.compute().items()}
             step = trainer.fit_loop.epoch_loop._batches_that_stepped if trainer.training else totals["batches"]
+            if trainer.training:
+                metrics["epoch"] = trainer.current_epoch
             for logger in trainer.loggers:
-                logger.log_metrics({**metrics, "epoch": trainer.current_epoch}, step=step)
+                logger.log_metrics(metrics, step=step)
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
         self._start("train")

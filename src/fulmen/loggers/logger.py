@@ -228,7 +228,8 @@ def merge_dicts(
     dicts: Iterable[Mapping], agg_key_funcs: Mapping | None = None, default_func: Callable | None = None
 ) -> dict:
     """Combine dicts key by key, with the function in `agg_key_funcs`, else `default_func`, else the mean."""
-    dicts, merged = list(dicts), {}
+    dicts = list(dicts)
+    merged: dict[Any, Any] = {}
     for key in dict.fromkeys(key for each in dicts for key in each):
         values = [each[key] for each in dicts if each.get(key) is not None]
         combine = (agg_key_funcs or {}).get(key)

@@ -102,7 +102,7 @@ def ordered(callbacks: list[Callback]) -> list[Callback]:
     for key in keys:
         if keys.count(key) > 1:
             raise RuntimeError(f"Two callbacks would save their state as {key}. Give each its own `state_key`.")
-    first = tuple(filter(None, (getattr(builtin, name, None) for name in ("BatchSizeFinder", "LearningRateFinder"))))
+    first = (builtin.BatchSizeFinder, builtin.LearningRateFinder)
     return sorted(callbacks, key=lambda it: isinstance(it, builtin.Checkpoint) - isinstance(it, first))
 
 

@@ -107,8 +107,21 @@ class InferenceLoop(Loop):
             module.zero_grad()
         trainer.strategy.sync_buffers()
         hooks.on_all(f"on_{self.name}_start")
+        if self._combined_loader is None:  # a search for the batch size has changed the data
+            self._renew(feeds)
         hooks.on(trainer.strategy, f"on_{self.name}_start")
         hooks.on_all(f"on_{self.name}_epoch_start")
+
+    def setup_data(self) -> None:
+        """Ask for the data."""
+        raise NotImplementedError
+
+    def _renew(self, feeds: list[Feed]) -> None:
+        feeds[0].close()
+        self.setup_data()
+        feeds[:] = self._feeds()
+        if self.trainer.dialect.iterates_on_load:
+            feeds[0].start()
 
     def _restore_modes(self) -> None:
         for submodule, training in self._modes:

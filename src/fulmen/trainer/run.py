@@ -18,7 +18,7 @@ from fulmen.trainer.defaults import with_module_callbacks
 from fulmen.trainer.profiling import timed_finder
 from fulmen.trainer.reports import log_hyperparameters
 from fulmen.trainer.states import RunningStage, TrainerFn, TrainerStatus
-from fulmen.utilities.exceptions import SIGTERMException
+from fulmen.utilities.exceptions import SIGTERMException, TunerExit
 from fulmen.utilities.overrides import is_overridden
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
 from fulmen.utilities.seed import isolate_rng
@@ -88,6 +88,10 @@ def run(trainer: Trainer, request: Request) -> Any:
             if fitting:
                 preemption.clear_after_finished_run(trainer)
                 hooks.on_all("on_fit_end")
+            _tear_down(trainer)
+        except TunerExit:
+            results = None
+            _release(trainer)
             _tear_down(trainer)
         except BaseException as error:
             _interrupt(trainer, error)

@@ -34,6 +34,7 @@ from fulmen.trainer.properties import TrainerProperties
 from fulmen.trainer.reports import Reports
 from fulmen.trainer.run import Request, compiler_for, launch
 from fulmen.trainer.states import RunningStage, TrainerFn, TrainerState, TrainerStatus
+from fulmen.trainer.trials import trials
 from fulmen.utilities.dialect import current_dialect
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.rank_zero import rank_zero_info
@@ -306,6 +307,8 @@ class Trainer(TrainerProperties, ArgparseMethods):
                 " False` and step them yourself, or give `training_step` an `optimizer_idx` as in Lightning 1.9."
             )
         return optimizers, configs
+
+    _trials = trials
 
     def _use_store(self, store: MetricStore | None) -> None:
         """Choose where `self.log` goes."""

@@ -16,6 +16,10 @@ class SIGTERMException(SystemExit):
         super().__init__(code)
 
 
+class TunerExit(Exception):
+    """Ends a run that only served a search, before any real step."""
+
+
 def did_you_mean(word: Any, options: Iterable[Any]) -> str:
     """A sentence naming the nearest option, with a leading space, or "" if none is near."""
     nearest = difflib.get_close_matches(str(word), [str(option) for option in options], n=1)

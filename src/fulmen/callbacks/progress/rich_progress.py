@@ -37,11 +37,12 @@ class RichProgressBarTheme:
 def _text_column() -> Any:
     """A column class that shows a function of the task as plain text. It is made late, since Rich is optional."""
     from rich.progress import ProgressColumn
+    from rich.table import Column
     from rich.text import Text
 
     class PlainColumn(ProgressColumn):
-        def __init__(self, describe: Any, style: Any) -> None:
-            super().__init__()
+        def __init__(self, describe: Any, style: Any, wraps: bool = False) -> None:
+            super().__init__(Column(no_wrap=not wraps))
             self.describe, self.style = describe, style
 
         def render(self, task: Any) -> Text:
@@ -151,7 +152,7 @@ class RichProgressBar(ProgressBar):
 
         self._trainer = trainer
         if self.is_enabled and (self.progress is None or not self.progress.live.is_started):
-            metrics = _text_column()(lambda task: task.fields.get("metrics", ""), self.theme.metrics)
+            metrics = _text_column()(lambda task: task.fields.get("metrics", ""), self.theme.metrics, wraps=True)
             console = Console(**self._console_kwargs)
             self.progress = Progress(*self.configure_columns(trainer), metrics, console=console, auto_refresh=False)
             self.train_progress_bar_id = self._eval_task = None
@@ -203,7 +204,7 @@ class RichProgressBar(ProgressBar):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._init_progress(trainer)
-        if self.train_batch_idx:  # a run resumed inside an epoch gets no on_train_epoch_start
+        if trainer.fit_loop.restarting:  # a run resumed inside an epoch gets no on_train_epoch_start
             self._start_epoch(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -216,7 +216,7 @@ class TQDMProgressBar(ProgressBar):
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
         self._trainer = trainer
         self.train_progress_bar = self.init_train_tqdm()
-        if self.train_batch_idx:  # a run resumed inside an epoch gets no on_train_epoch_start
+        if trainer.fit_loop.restarting:  # a run resumed inside an epoch gets no on_train_epoch_start
             self._start_epoch(trainer, self.train_batch_idx)
 
     def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:

@@ -1,0 +1,178 @@
+"""The learning rate range test (Smith, 2017)."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim.lr_scheduler import LambdaLR
+
+from fulmen.core.callback import Callback
+from fulmen.core.optimizer import LRSchedulerConfig
+from fulmen.utilities.dialect import current_dialect
+from fulmen.utilities.exceptions import MisconfigurationException, TunerExit, check_choice
+from fulmen.utilities.imports import require
+from fulmen.utilities.parsing import lightning_hasattr, lightning_setattr
+from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
+from fulmen.utilities.seed import isolate_rng
+
+if TYPE_CHECKING:
+    from fulmen.core.module import LightningModule
+    from fulmen.trainer.trainer import Trainer
+
+_SMOOTHING = 0.98
+
+
+class LRFinderResult:
+    """What a range test saw: `results["lr"]` and the smoothed `results["loss"]`, step by step."""
+
+    def __init__(self, mode: str, lr_min: float, lr_max: float, num_training: int) -> None:
+        self.mode = mode
+        self.lr_min = lr_min
+        self.lr_max = lr_max
+        self.num_training = num_training
+        self.results: dict[str, list[float]] = {"lr": [], "loss": []}
+        self._optimal_idx: int | None = None
+
+    def _rate_at(self, step: int) -> float:
+        share = (step + 1) / self.num_training if step else 0
+        if self.mode == "linear":
+            return self.lr_min + share * (self.lr_max - self.lr_min)
+        return self.lr_min * (self.lr_max / self.lr_min) ** share
+
+    def suggestion(self, skip_begin: int = 10, skip_end: int = 1) -> float | None:
+        """The rate at which the loss fell fastest, leaving out the ends; None if too few points remain."""
+        rates, losses = self.results["lr"], self.results["loss"]
+        usable = [index for index in range(skip_begin, len(losses) - skip_end) if math.isfinite(losses[index])]
+        if len(usable) < 2:
+            self._optimal_idx = None
+            rank_zero_warn(
+                f"No learning rate can be suggested from {len(losses)} steps, of which {skip_begin + skip_end} are"
+                " skipped. Raise `num_training` and `max_epochs`, or lower `skip_begin`."
+            )
+            return None
+        along = [rates[index] for index in usable] if current_dialect().loss_slope_per_rate else range(len(usable))
+        spacing, curve = torch.tensor(along, dtype=torch.float32), torch.tensor([losses[index] for index in usable])
+        self._optimal_idx = usable[int(torch.gradient(curve, spacing=[spacing.to(curve)])[0].argmin())]
+        return rates[self._optimal_idx]
+
+    def plot(self, suggest: bool = False, show: bool = False, ax: Any = None) -> Any:
+        """A Matplotlib figure of loss against rate; `suggest` marks the suggestion."""
+        pyplot = require("matplotlib.pyplot", extra="plot")
+        ax = ax or pyplot.subplots()[1]
+        ax.plot(self.results["lr"], self.results["loss"])
+        ax.set(xlabel="Learning rate", ylabel="Loss", xscale="linear" if self.mode == "linear" else "log")
+        if suggest and (rate := self.suggestion()) is not None:
+            ax.plot(rate, self.results["loss"][self._optimal_idx or 0], marker="o", markersize=10, color="red")
+        if show:
+            pyplot.show()
+        return ax.figure
+
+
+class _Recorder(Callback):
+    """Notes the rate and smoothed loss of each optimizer step, and stops the trial once the loss diverges."""
+
+    def __init__(self, found: LRFinderResult, threshold: float | None) -> None:
+        self.found, self.threshold = found, threshold
+        self.average = self.best = self.rate = 0.0
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        self.rate = float(trainer.optimizers[0].param_groups[0]["lr"])
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if (batch_idx + 1) % trainer.accumulate_grad_batches:
+            return
+        loss = outputs.get("loss") if isinstance(outputs, dict) else None
+        smoothed, steps = math.nan, len(self.found.results["lr"]) + 1
+        if loss is not None:
+            loss = trainer.fit_loop.running_loss.last() if trainer.dialect.running_loss else loss
+            self.average = _SMOOTHING * self.average + (1 - _SMOOTHING) * float(loss)
+            smoothed = self.average / (1 - _SMOOTHING ** (trainer.global_step + 1))
+        diverged = self.threshold is not None and steps > 1 and smoothed > self.threshold * self.best
+        trainer.should_stop = trainer.strategy.broadcast(diverged or trainer.should_stop)
+        if smoothed < self.best or (loss is not None and not self.best):
+            self.best = smoothed
+        self.found.results["lr"].append(self.rate)
+        self.found.results["loss"].append(smoothed)
+
+
+class LearningRateFinder(Callback):
+    """Before the fit, raises the rate from `min_lr` to `max_lr` while watching the loss, then undoes those steps.
+
+    The test ends early when the loss passes `early_stop_threshold` times its best. `update_attr` stores the
+    suggestion in the module's `attr_name`, by default `lr` or `learning_rate`. `optimal_lr` holds the result.
+    """
+
+    SUPPORTED_MODES = ("linear", "exponential")
+
+    def __init__(
+        self,
+        min_lr: float = 1e-8,
+        max_lr: float = 1,
+        num_training_steps: int = 100,
+        mode: str = "exponential",
+        early_stop_threshold: float | None = 4.0,
+        update_attr: bool | None = None,
+        attr_name: str = "",
+    ) -> None:
+        check_choice("mode", mode.lower(), self.SUPPORTED_MODES, ValueError)
+        if not 0 <= min_lr < max_lr or (min_lr == 0 and mode.lower() == "exponential") or num_training_steps < 1:
+            raise ValueError(
+                f"Need 0 < min_lr < max_lr and a step or more, not {min_lr}, {max_lr}, {num_training_steps}."
+            )
+        self._min_lr = min_lr
+        self._max_lr = max_lr
+        self._num_training_steps = num_training_steps
+        self._mode = mode.lower()
+        self._early_stop_threshold = early_stop_threshold
+        self._update_attr = current_dialect().applies_found_rate if update_attr is None else update_attr
+        self._attr_name = attr_name
+        self._early_exit = False
+        self.optimal_lr: LRFinderResult | None = None
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.lr_find(trainer, pl_module)
+        if trainer.ckpt_path is None and not trainer.fast_dev_run:
+            with isolate_rng():  # Lightning opens the fit's data within the test, which decides the shuffle
+                trainer.fit_loop.setup_data()
+
+    def lr_find(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Run the test now."""
+        if trainer.fast_dev_run:
+            rank_zero_warn("No learning rate is searched for under `fast_dev_run`.")
+        else:
+            attribute = self._attribute(pl_module) if self._update_attr else None
+            self.optimal_lr = self._search(trainer)
+            if attribute and (rate := self.optimal_lr.suggestion()) is not None:
+                lightning_setattr(pl_module, attribute, rate)
+                for group in trainer.optimizers[0].param_groups if trainer.dialect.applies_found_rate else ():
+                    group["lr"] = rate
+                rank_zero_info(f"`{attribute}` is now {rate}.")
+        if self._early_exit:
+            raise TunerExit
+
+    def _attribute(self, pl_module: LightningModule) -> str:
+        names = [self._attr_name] if self._attr_name else ["lr", "learning_rate"]
+        for name in names:
+            if lightning_hasattr(pl_module, name):
+                return name
+        raise AttributeError(
+            f"Neither {type(pl_module).__name__} nor its hparams has any of {names} to store the rate in."
+            " Add one, name another with `attr_name`, or pass `update_attr=False`."
+        )
+
+    def _search(self, trainer: Trainer) -> LRFinderResult:
+        if len(trainer.optimizers) != 1:
+            raise MisconfigurationException(f"The range test takes one optimizer, not {len(trainer.optimizers)}.")
+        found = LRFinderResult(self._mode, self._min_lr, self._max_lr, self._num_training_steps)
+        with trainer._trials(_Recorder(found, self._early_stop_threshold)) as run_trial:
+            for group in trainer.optimizers[0].param_groups:
+                group["initial_lr"] = 1.0  # so that the schedule's factor is the rate itself
+            schedule = LambdaLR(trainer.optimizers[0], lambda step: found._rate_at(step))
+            trainer.lr_scheduler_configs[:] = [LRSchedulerConfig(schedule, interval="step", opt_idx=0)]
+            run_trial(self._num_training_steps)
+        found.results = trainer.strategy.broadcast(found.results)
+        return found

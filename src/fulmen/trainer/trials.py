@@ -1,0 +1,123 @@
+"""Short runs for the Tuner, which leave nothing behind."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fulmen.core.callback import Callback
+from fulmen.core.metrics import MetricStore
+from fulmen.loggers.logger import DummyLogger
+from fulmen.trainer import checkpoints
+from fulmen.trainer.progress import BATCH, EPOCH_START, Progress
+from fulmen.trainer.reports import Reports
+from fulmen.trainer.states import RunningStage
+from fulmen.utilities.apply_func import apply_to_collection
+from fulmen.utilities.seed import isolate_rng
+
+if TYPE_CHECKING:
+    from fulmen.trainer.trainer import Trainer
+
+
+@contextmanager
+def trials(trainer: Trainer, observer: Callback, changes_data: bool = False) -> Iterator[Callable[[int], None]]:
+    """Gives a function that runs the current stage for some steps, with `observer` as the only callback.
+
+    The steps run on copies of the loops, so the real ones may be anywhere. The rest is put back on exit.
+    """
+    stage = getattr(trainer.state.fn, "value", "")
+    real_loop, real_progress = getattr(trainer, f"{stage}_loop"), trainer.progress
+
+    def run(steps: int) -> None:
+        if stage == "fit":
+            trainer.progress = dataclasses.replace(real_progress, phase=EPOCH_START)
+            _train(trainer, real_loop, steps)
+        else:
+            loop = _fresh_evaluation(real_loop)
+            setattr(trainer, f"{stage}_loop", loop)
+            setattr(trainer, f"limit_{'val' if stage == 'validate' else stage}_batches", steps)
+            loop.run()
+
+    with ExitStack() as undo:
+        undo.enter_context(isolate_rng())
+        undo.callback(vars(trainer).update, dict(vars(trainer)))
+        for owner, names in ((trainer._hooks, ("current", "turn", "unfinished")), (trainer.state, ("stage",))):
+            for name in names:
+                undo.callback(setattr, owner, name, getattr(owner, name))
+        trainer.callbacks, trainer._reports, trainer._hooks.unfinished = [observer], Reports(trainer), None
+        trainer.loggers = [DummyLogger()] if trainer.loggers else []
+        undo.enter_context(_restoring_model(trainer))
+        yield run
+    if changes_data:
+        _reload_data(trainer)
+
+
+@contextmanager
+def _restoring_model(trainer: Trainer) -> Iterator[None]:
+    module, schedulers = trainer.lightning_module, list(trainer.lr_scheduler_configs)
+    # On the host, so that the copy takes none of the memory that a trial measures.
+    saved = apply_to_collection(checkpoints.dump(trainer, False), torch.Tensor, lambda it: it.to("cpu", copy=True))
+    modes = {submodule: submodule.training for submodule in module.modules()}
+    gradients = {parameter: parameter.grad for parameter in module.parameters()}
+    module.zero_grad()
+    try:
+        yield
+    finally:
+        trainer.lr_scheduler_configs[:] = schedulers
+        checkpoints.restore_modules(trainer, saved, frozenset({"weights", "data"}))
+        if trainer.state.fn == "fit":
+            checkpoints.restore_training(trainer, saved, frozenset({"optimizers", "schedulers"}))
+        for submodule, training in modes.items():
+            submodule.training = training
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
+
+
+def _copy_of(loop: Any, **changed: Any) -> Any:
+    twin = object.__new__(type(loop))
+    vars(twin).update(vars(loop), **changed)
+    return twin
+
+
+def _fresh_evaluation(loop: Any) -> Any:
+    counters = {"_progress": Progress(phase=BATCH), "steps_logged": Counter(), "store": MetricStore(training=False)}
+    return _copy_of(loop, _combined_loader=None, verbose=False, return_predictions=False, **counters)
+
+
+def _train(trainer: Trainer, real: Any, steps: int) -> None:
+    val_loop, store = _fresh_evaluation(real.epoch_loop.val_loop), MetricStore(training=True)
+    epoch_loop = _copy_of(real.epoch_loop, val_loop=val_loop, store=store, max_steps=trainer.global_step + steps)
+    loop = _copy_of(real, epoch_loop=epoch_loop, _combined_loader=None, _feed=None, resuming=None, max_batches=1)
+    loop.running_loss, loop._tell_why_done = copy.deepcopy(real.running_loss), lambda: None
+    if loop.max_epochs is not None and 0 <= loop.max_epochs <= trainer.current_epoch:
+        loop.max_epochs = -1
+    trainer._fit_loop, trainer.should_stop, trainer.state.stage = loop, False, RunningStage.TRAINING
+    try:
+        with torch.enable_grad():
+            if trainer.dialect.trials_validate_first and trainer.enable_validation:
+                epoch_loop._validate()
+            loop.run()
+    finally:
+        store.reset()
+        val_loop.store.reset()
+        loop.teardown()
+
+
+def _reload_data(trainer: Trainer) -> None:
+    """Have the real loops ask for their data again."""
+    if trainer.state.fn != "fit":
+        trainer._active_loop._combined_loader = None
+        return
+    loop = trainer.fit_loop
+    loop.epoch_loop.val_loop._combined_loader = None
+    if loop._combined_loader is not None and trainer.progress.phase == EPOCH_START:
+        loop._combined_loader, loop._pass_is_fresh = None, False
+        loop.setup_data(iterate=False)
+        if loop._feed is not None:
+            loop._feed.set_epoch(trainer.current_epoch)

@@ -1,0 +1,166 @@
+import copy
+import json
+import math
+import os
+import pickle
+import pstats
+from pathlib import Path
+
+import pytest
+import torch
+from toolbox_model import Net, assert_same_weights, fitted, trainer_with
+
+import fulmen as L
+from fulmen import callbacks, profilers
+from fulmen.tuner import Tuner
+from fulmen.utilities.exceptions import MisconfigurationException
+
+
+class Limited(Net):
+    """Runs out of memory on more than 21 samples."""
+
+    def forward(self, inputs):
+        if len(inputs) > 21:
+            raise torch.OutOfMemoryError("no room")
+        return super().forward(inputs)
+
+
+@pytest.mark.parametrize("dialect", ["2", "1.9"])
+def test_the_range_test_leaves_no_trace(dialect, monkeypatch):
+    monkeypatch.setenv("FULMEN_DIALECT", dialect)
+    model, trainer = Net(120), trainer_with(callbacks.ModelCheckpoint("saved"))
+    model.hparams.unloadable = lambda: None
+    found = Tuner(trainer).lr_find(model, min_lr=1e-4, max_lr=0.1, num_training=30, update_attr=False)
+    del model.hparams["unloadable"]
+    rates = found.results["lr"]
+    assert (len(rates), rates[0], rates[-1]) == (30, 1e-4, pytest.approx(0.1))
+    assert found.suggestion() in rates[10:-1]
+    assert (os.listdir(), trainer.logger.rows, trainer.global_step, model.lr) == ([], [], 0, 0.05)
+    trainer.fit(model)
+    assert_same_weights(model, fitted(model=Net(120)).lightning_module)
+
+
+def test_the_range_test_stops_on_divergence_and_stores_its_suggestion():
+    model = Net(600)
+    found = Tuner(trainer_with()).lr_find(model, min_lr=1e-4, max_lr=1e3)
+    assert len(found.results["lr"]) < 100
+    assert model.lr == found.suggestion()
+    curve, marker = found.plot(suggest=True).axes[0].lines
+    assert (list(curve.get_ydata()), list(marker.get_xdata())) == (found.results["loss"], [model.lr])
+
+
+def test_a_suggestion_skips_losses_that_are_not_finite():
+    found = Tuner(trainer_with()).lr_find(Net(), num_training=2, update_attr=False)
+    with pytest.warns(UserWarning, match="No learning rate"):
+        assert found.suggestion() is None
+    found.results = {"lr": [1, 2, 3, 4, 5, 6], "loss": [9, math.nan, 9, 9, 1, 1]}
+    assert found.suggestion(0, 1) == 5
+
+
+def test_a_search_inside_a_fit_returns_to_where_it_was():
+    class EachEpoch(callbacks.LearningRateFinder):
+        def on_fit_start(self, *_):
+            pass
+
+        def on_train_epoch_start(self, trainer, pl_module):
+            self.lr_find(trainer, pl_module)
+
+    finder = EachEpoch(num_training_steps=3, update_attr=False)
+    searched = fitted(finder, max_epochs=3)
+    assert (searched.global_step, len(finder.optimal_lr.results["lr"])) == (12, 3)
+    assert_same_weights(searched.lightning_module, fitted(max_epochs=3).lightning_module)
+
+
+def test_a_failed_search_restores_the_model_and_trainer():
+    class Failing(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 2:
+                raise KeyError("boom")
+
+    model, trainer = Failing(), trainer_with(callbacks.Timer())
+    before = copy.copy(trainer.callbacks), trainer.logger, trainer.max_steps
+    with pytest.raises(KeyError):
+        Tuner(trainer).lr_find(model, min_lr=0.1)
+    assert (trainer.callbacks, trainer.logger, trainer.max_steps, trainer.global_step) == (*before, 0)
+    assert_same_weights(model, Net())
+
+
+@pytest.mark.parametrize(
+    ("options", "size"),
+    [
+        ({}, 16),
+        ({"mode": "binsearch", "margin": 0}, 21),
+        ({"mode": "binsearch"}, 19),
+        ({"init_val": 100}, 12),
+        ({"max_val": 10}, 10),
+        ({"max_trials": 2}, 4),
+        ({"method": "validate"}, 16),
+        ({"method": "test"}, 16),
+        ({"method": "predict"}, 16),
+    ],
+)
+def test_the_batch_size_search(options, size):
+    model, trainer = Limited(1200), trainer_with(max_epochs=1, limit_train_batches=4, limit_val_batches=4)
+    assert Tuner(trainer).scale_batch_size(model, **options) == model.batch_size == size
+    trainer.fit(model)
+    assert_same_weights(model, fitted(model=Net(1200, size), max_epochs=1, limit_train_batches=4).lightning_module)
+
+
+def test_the_batch_size_finder_as_a_callback():
+    trainer = fitted(callbacks.BatchSizeFinder(), model=Limited(96))
+    assert trainer.global_step == 2 * 96 / 16
+    assert [len(batch) for batch in trainer.predict(Limited(40))] == [16, 16, 8]
+
+
+def test_searches_refuse_what_they_cannot_do():
+    model = Net()
+    with pytest.raises(MisconfigurationException, match="fixed batch size"):
+        Tuner(trainer_with()).scale_batch_size(model, model.train_dataloader())
+    with pytest.raises(MisconfigurationException, match="batch_arg_name"):
+        Tuner(trainer_with()).scale_batch_size(model, batch_arg_name="size")
+    with pytest.raises(AttributeError, match="attr_name"):
+        Tuner(trainer_with()).lr_find(model, attr_name="rate")
+    with pytest.raises(ValueError, match="not both"):
+        Tuner(trainer_with(callbacks.LearningRateFinder())).lr_find(model)
+
+
+def test_the_simple_profiler_counts_actions():
+    profiler = profilers.SimpleProfiler("reports", "times")
+    fitted(profiler=profiler)
+    (line,) = [it for it in Path("reports/fit-times.txt").read_text().splitlines() if it.endswith(".training_step")]
+    assert line.split()[2] == "8"
+    with pytest.raises(ValueError, match="start it"):
+        profiler.stop("unknown")
+    with pytest.raises(MisconfigurationException, match="mean 'simple'"):
+        L.Trainer(profiler="simpel")
+
+
+def test_the_advanced_profiler_names_functions():
+    profiler = profilers.AdvancedProfiler("reports", "calls", dump_stats=True)
+    fitted(profiler=profiler)
+    assert "mse_loss" in Path("reports/fit-calls.txt").read_text()
+    (dump,) = Path("reports").glob("*.training_step.prof")
+    assert pstats.Stats(str(dump)).get_stats_profile().func_profiles["mse_loss"].ncalls == "8"
+    assert pickle.loads(pickle.dumps(profiler)).dump_stats
+
+
+@pytest.mark.parametrize(("steps", "recorded"), [(8, 3), (2, 2)])
+def test_the_pytorch_profiler_writes_a_table_and_a_chrome_trace(steps, recorded):
+    profiler = profilers.PyTorchProfiler("reports", "ops", row_limit=-1)
+    trainer = fitted(profiler=profiler, max_steps=steps)
+    assert "aten::addmm" in Path("reports/fit-ops.txt").read_text()
+    (trace,) = Path("reports").glob("*.pt.trace.json")
+    names = [event["name"] for event in json.loads(trace.read_text())["traceEvents"]]
+    assert sum(name.endswith(".training_step") for name in names) == recorded
+    assert any(name.endswith("Linear: head") for name in names)
+    assert not trainer.lightning_module.head._forward_hooks
+    assert pickle.loads(pickle.dumps(profiler)).filename == "ops"
+
+
+def test_the_pytorch_profiler_on_its_own():
+    profiler = profilers.PyTorchProfiler(export_to_chrome=False)
+    with profiler.profile("mine"):
+        torch.ones(2).sum()
+    assert "aten::sum" in profiler.summary()
+    with pytest.raises(KeyError, match="sort_by_key"):
+        profilers.PyTorchProfiler(sort_by_key="speed")
