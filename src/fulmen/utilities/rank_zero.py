@@ -26,9 +26,13 @@ def _passes_lightning_loggers(record: logging.LogRecord) -> bool:
 
 
 class _FallbackHandler(logging.Handler):
-    """Writes to the current stderr, unless the program has set up logging of its own."""
+    """Serves the handlers put on Lightning's loggers, and stderr unless the program has set up the root logger."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        known = logging.root.manager.loggerDict
+        for handler in {it for name in _LIGHTNING_LOGGERS for it in getattr(known.get(name), "handlers", ())}:
+            if record.levelno >= handler.level and getattr(handler, "stream", None) is not sys.stderr:
+                handler.handle(record)
         if not logging.root.handlers:
             print(self.format(record), file=sys.stderr, flush=True)
 
