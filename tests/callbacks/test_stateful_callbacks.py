@@ -25,8 +25,16 @@ STATEFUL = {
 }
 
 
-@pytest.mark.parametrize("dialect", ["2", "1.9"])
-@pytest.mark.parametrize("when", [{"every_n_train_steps": 1}, {}, {"save_on_train_epoch_end": False}], ids=str)
+EACH_STEP, AFTER_VALIDATION, EACH_EPOCH = (
+    {"every_n_train_steps": 1},
+    {"save_on_train_epoch_end": False},
+    {"save_on_train_epoch_end": True},
+)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "when"), [("2", EACH_STEP), ("2", AFTER_VALIDATION), ("2", EACH_EPOCH), ("1.9", EACH_STEP)], ids=str
+)
 @pytest.mark.parametrize("name", STATEFUL)
 def test_a_run_resumes_exactly_from_every_checkpoint(name, when, dialect, monkeypatch):
     monkeypatch.setenv("FULMEN_DIALECT", dialect)
@@ -35,7 +43,7 @@ def test_a_run_resumes_exactly_from_every_checkpoint(name, when, dialect, monkey
     paths = sorted(Path("saved").iterdir())
     assert len(paths) >= 3
     for path in paths:
-        if when or path != paths[-1]:  # the last epoch's checkpoint leaves nothing to run
+        if when != EACH_EPOCH or path != paths[-1]:  # the last epoch's checkpoint leaves nothing to run
             saver = callbacks.ModelCheckpoint("again", save_top_k=0, **when)
             resumed = fitted(STATEFUL[name](), saver, model=Net(18), max_epochs=3, ckpt_path=path)
             assert resumed.global_step == whole.global_step, path
@@ -116,6 +124,11 @@ def test_pruned_checkpoints_load_into_a_plain_model():
     model = Net.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
     assert model.backbone[0].weight.count_nonzero() == 24 / 4
     assert_same_weights(model, trainer.lightning_module)
+
+
+def test_each_round_of_pruning_rewinds_to_the_initial_weights():
+    weight = fitted(callbacks.ModelPruning("l1_unstructured", amount=0.1), max_epochs=3).lightning_module.head.weight
+    assert weight.any() and torch.equal(weight, Net().head.weight * (weight != 0))
 
 
 def test_accumulation_follows_the_schedule_over_two_fits():

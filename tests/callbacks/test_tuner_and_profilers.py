@@ -29,9 +29,8 @@ class Limited(Net):
 def test_the_range_test_leaves_no_trace(dialect, monkeypatch):
     monkeypatch.setenv("FULMEN_DIALECT", dialect)
     model, trainer = Net(120), trainer_with(callbacks.ModelCheckpoint("saved"))
-    model.hparams.unloadable = lambda: None
+    model.hparams.loss = torch.nn.MSELoss()  # which a weights-only load would refuse
     found = Tuner(trainer).lr_find(model, min_lr=1e-4, max_lr=0.1, num_training=30, update_attr=False)
-    del model.hparams["unloadable"]
     rates = found.results["lr"]
     assert (len(rates), rates[0], rates[-1]) == (30, 1e-4, pytest.approx(0.1))
     assert found.suggestion() in rates[10:-1]

@@ -112,7 +112,8 @@ def test_comet():
         assert pickle.loads(pickle.dumps(logger)).version == logger.version
     finally:
         logger.experiment.end()
-    with zipfile.ZipFile(f"comet/{logger.version}.zip") as archive:
+    (path,) = Path("comet").glob(f"{logger.version}*.zip")
+    with zipfile.ZipFile(path) as archive:
         messages = [json.loads(line)["payload"] for line in archive.read("messages.json").splitlines()]
     metrics = [it["metric"] for it in messages if it.get("metric")]
     assert [(it["step"], it["metricValue"]) for it in metrics if it["metricName"] == "count"] == [

@@ -209,6 +209,11 @@ def device_stats():
     return [[step, sorted(row)] for step, row in trainer.logger.rows]
 
 
+def once(epoch):
+    """On a CPU, Lightning's first rewind makes the initial weights an alias of the live ones, so later ones do nothing."""
+    return epoch == 1
+
+
 SWA, Backbone, Pruning = callbacks.StochasticWeightAveraging, callbacks.BackboneFinetuning, callbacks.ModelPruning
 PROGRAMS = {
     "monitor_epoch": lambda: monitored(Model()),
@@ -225,16 +230,18 @@ PROGRAMS = {
     "backbone": lambda: fit(Backbone(1), callbacks.LearningRateMonitor(), max_epochs=7),
     "backbone_options": lambda: fit(Backbone(2, lambda epoch: epoch, 0.3, None, False, 5.0, False)),
     "backbone_initial": lambda: fit(Backbone(0, backbone_initial_lr=0.004), model=Model(schedule=None)),
-    "prune_global": lambda: fit(Pruning("l1_unstructured", amount=0.2), max_epochs=3),
+    "prune_global": lambda: fit(
+        Pruning("l1_unstructured", amount=0.2, use_lottery_ticket_hypothesis=once), max_epochs=3
+    ),
     "prune_local": lambda: fit(
-        Pruning("random_unstructured", (), ["weight"], False, lambda epoch: epoch / 9, True, False)
+        Pruning("random_unstructured", (), ["weight"], False, lambda epoch: epoch / 9, True, False, once)
     ),
     "prune_rows": lambda: fit(
         Pruning("ln_structured", (), ["weight"], False, 0.2, pruning_dim=1, pruning_norm=2, resample_parameters=True),
         model=Model(norm=False),
     ),
     "prune_late": lambda: fit(
-        Pruning("l1_unstructured", use_lottery_ticket_hypothesis=lambda e: e == 1, prune_on_train_epoch_end=False),
+        Pruning("l1_unstructured", use_lottery_ticket_hypothesis=once, prune_on_train_epoch_end=False),
         max_epochs=3,
     ),
     "writer": write_predictions,

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
 
 _SMOOTHING = 0.98
+UPDATES_BY_DEFAULT = current_dialect().applies_found_rate
 
 
 class LRFinderResult:
@@ -115,7 +116,7 @@ class LearningRateFinder(Callback):
         num_training_steps: int = 100,
         mode: str = "exponential",
         early_stop_threshold: float | None = 4.0,
-        update_attr: bool | None = None,
+        update_attr: bool = UPDATES_BY_DEFAULT,
         attr_name: str = "",
     ) -> None:
         check_choice("mode", mode.lower(), self.SUPPORTED_MODES, ValueError)
@@ -128,7 +129,7 @@ class LearningRateFinder(Callback):
         self._num_training_steps = num_training_steps
         self._mode = mode.lower()
         self._early_stop_threshold = early_stop_threshold
-        self._update_attr = current_dialect().applies_found_rate if update_attr is None else update_attr
+        self._update_attr = update_attr
         self._attr_name = attr_name
         self._early_exit = False
         self.optimal_lr: LRFinderResult | None = None

@@ -182,10 +182,9 @@ class CSVLogger(FolderLogger):
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        writer, every = self.experiment, self._flush_logs_every_n_steps
+        writer = self.experiment
         writer.log_metrics(self._prefixed(metrics), step)
-        on_schedule = len(writer.metrics) >= every or (step is not None and (step + 1) % every == 0)
-        if on_schedule or time.monotonic() >= self._flush_at:
+        if len(writer.metrics) >= self._flush_logs_every_n_steps or time.monotonic() >= self._flush_at:
             self.save()
 
     @rank_zero_only

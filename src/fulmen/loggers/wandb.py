@@ -78,7 +78,8 @@ class WandbLogger(Logger):
             if wandb.run is not None:
                 rank_zero_warn("WandbLogger joins the W&B run in progress. Call `wandb.finish()` first for a new one.")
             options = {"mode": "offline", **self._wandb_init} if self._offline else self._wandb_init
-            self._experiment = wandb.run or wandb.init(**options)
+            folder = options["dir"] and os.path.abspath(options["dir"])  # W&B's service has its own working folder
+            self._experiment = wandb.run or wandb.init(**{**options, "dir": folder})
             if not options.get("sync_tensorboard"):
                 self._experiment.define_metric(_STEP)
                 self._experiment.define_metric("*", step_metric=_STEP, step_sync=True)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from fulmen.callbacks.batch_size_finder import BatchSizeFinder
-from fulmen.callbacks.lr_finder import LearningRateFinder, LRFinderResult
+from fulmen.callbacks.lr_finder import UPDATES_BY_DEFAULT, LearningRateFinder, LRFinderResult
 from fulmen.core.module import LightningModule
 from fulmen.trainer.trainer import Trainer
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
+from fulmen.utilities.seed import isolate_rng
 
 _METHODS = ("fit", "validate", "test", "predict")
 
@@ -32,7 +34,7 @@ class Tuner:
         num_training: int = 100,
         mode: str = "exponential",
         early_stop_threshold: float | None = 4.0,
-        update_attr: bool | None = None,
+        update_attr: bool = UPDATES_BY_DEFAULT,
         attr_name: str = "",
     ) -> LRFinderResult | None:
         """Run `LearningRateFinder`'s range test. `update_attr` is on by default, except in the 1.9 dialect."""
@@ -72,7 +74,12 @@ class Tuner:
             raise ValueError(f"The Trainer has a {type(finder).__name__} already: use that or the Tuner, not both.")
         finder._early_exit = True
         trainer.callbacks = [finder, *trainer.callbacks]
+        modes = {} if fitting else {module: module.training for module in model.modules()}
         try:
-            getattr(trainer, method)(model, *([train, val] if fitting else [other]), datamodule=datamodule)
+            # An evaluation has opened its data and switched modes by the time the search starts.
+            with contextlib.nullcontext() if fitting else isolate_rng():
+                getattr(trainer, method)(model, *([train, val] if fitting else [other]), datamodule=datamodule)
         finally:
+            for module, training in modes.items():
+                module.training = training
             trainer.callbacks = [callback for callback in trainer.callbacks if callback is not finder]

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
-from datetime import timedelta
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from fulmen.callbacks.progress.progress_bar import REDRAW_SECONDS, ProgressBar, convert_inf
-from fulmen.loggers.logger import to_python
 from fulmen.utilities.imports import require
 
 if TYPE_CHECKING:
@@ -33,31 +30,6 @@ class RichProgressBarTheme:
     metrics_format: str = ".3f"
 
 
-@functools.cache
-def _text_column() -> Any:
-    """A column class that shows a function of the task as plain text. It is made late, since Rich is optional."""
-    from rich.progress import ProgressColumn
-    from rich.table import Column
-    from rich.text import Text
-
-    class PlainColumn(ProgressColumn):
-        def __init__(self, describe: Any, style: Any, wraps: bool = False) -> None:
-            super().__init__(Column(no_wrap=not wraps))
-            self.describe, self.style = describe, style
-
-        def render(self, task: Any) -> Text:
-            return Text(self.describe(task), style=self.style)
-
-    return PlainColumn
-
-
-def _times(task: Any) -> str:
-    elapsed = task.finished_time if task.finished else task.elapsed
-    return " • ".join(
-        "-:--:--" if t is None else str(timedelta(seconds=int(t))) for t in (elapsed, task.time_remaining)
-    )
-
-
 def _task_property(slot: str) -> Any:
     return property(lambda self: self._task(getattr(self, slot)), doc="The Rich task of this stage.")
 
@@ -76,6 +48,7 @@ class RichProgressBar(ProgressBar):
     test_progress_bar_id: Any = None
     predict_progress_bar_id: Any = None
     _eval_task: Any = None
+    _metric_component: Any = None
     _draw_at = 0.0
     _done = 0
 
@@ -95,7 +68,7 @@ class RichProgressBar(ProgressBar):
         self.progress: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "progress": None, "_draw_at": 0.0}
+        return {**vars(self), "progress": None, "_metric_component": None, "_draw_at": 0.0}
 
     @property
     def refresh_rate(self) -> float:
@@ -122,19 +95,19 @@ class RichProgressBar(ProgressBar):
         """The columns before the metrics. Override this to change them."""
         from rich.progress import BarColumn
 
-        text, theme = _text_column(), self.theme
+        from fulmen.callbacks.progress import rich_columns
+
+        theme = self.theme
         return [
-            text(lambda task: task.description, theme.description),
+            rich_columns.DescriptionColumn(theme.description),
             BarColumn(
                 complete_style=theme.progress_bar,
                 finished_style=theme.progress_bar_finished,
                 pulse_style=theme.progress_bar_pulse,
             ),
-            text(
-                lambda task: f"{task.completed:.0f}/{'--' if task.total is None else task.total}", theme.batch_progress
-            ),
-            text(_times, theme.time),
-            text(lambda task: f"{task.speed or 0:.2f}it/s", theme.processing_speed),
+            rich_columns.BatchesProcessedColumn(theme.batch_progress),
+            rich_columns.CustomTimeColumn(theme.time),
+            rich_columns.ProcessingSpeedColumn(theme.processing_speed),
         ]
 
     def refresh(self, hard: bool = False) -> None:
@@ -150,9 +123,13 @@ class RichProgressBar(ProgressBar):
         from rich.console import Console
         from rich.progress import Progress
 
+        from fulmen.callbacks.progress.rich_columns import MetricsTextColumn
+
         self._trainer = trainer
         if self.is_enabled and (self.progress is None or not self.progress.live.is_started):
-            metrics = _text_column()(lambda task: task.fields.get("metrics", ""), self.theme.metrics, wraps=True)
+            theme = self.theme
+            metrics = MetricsTextColumn(trainer, theme.metrics, theme.metrics_text_delimiter, theme.metrics_format)
+            self._metric_component = metrics
             console = Console(**self._console_kwargs)
             self.progress = Progress(*self.configure_columns(trainer), metrics, console=console, auto_refresh=False)
             self.train_progress_bar_id = self._eval_task = None
@@ -169,12 +146,8 @@ class RichProgressBar(ProgressBar):
     def _update_metrics(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.progress is None or self.train_progress_bar_id is None:
             return
-        values = {name: to_python(value) for name, value in self.get_metrics(trainer, pl_module).items()}
-        shown = (
-            f"{k}: {format(v, self.theme.metrics_format) if isinstance(v, float) else v}" for k, v in values.items()
-        )
-        text = self.theme.metrics_text_delimiter.join(shown)
-        self.progress.update(self.train_progress_bar_id, completed=self._done, metrics=text)
+        self._metric_component.update(self.get_metrics(trainer, pl_module))
+        self.progress.update(self.train_progress_bar_id, completed=self._done)
         self.refresh()
 
     def _start_epoch(self, trainer: Trainer) -> None:

@@ -197,7 +197,7 @@ class TQDMProgressBar(ProgressBar):
             self._draw_at = now + REDRAW_SECONDS
 
     def _tick(self, bar: Any, done: int) -> None:
-        """Count a batch and draw if it is time. This runs on every step, so it reads nothing but the clock."""
+        """Count a batch, and draw if it is time."""
         bar.n = done
         if monotonic() >= self._draw_at and not bar.disable and self._should_update(done, bar.total):
             self._draw(bar)
@@ -227,7 +227,10 @@ class TQDMProgressBar(ProgressBar):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._tick(self._train_progress_bar, batch_idx + 1 + self._validated)
+        bar = self._train_progress_bar
+        bar.n = batch_idx + 1 + self._validated
+        if monotonic() >= self._draw_at:  # all that most steps pay for the bar
+            self._tick(bar, bar.n)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         bar = self._train_progress_bar
