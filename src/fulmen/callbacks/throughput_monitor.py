@@ -26,11 +26,17 @@ class ThroughputMonitor(Callback):
     """
 
     def __init__(
-        self, batch_size_fn: Callable[[Any], int], length_fn: Callable[[Any], int] | None = None, **kwargs: Any
+        self,
+        batch_size_fn: Callable[[Any], int],
+        length_fn: Callable[[Any], int] | None = None,
+        *,
+        window_size: int = 100,
+        separator: str = "/",
+        **kwargs: Any,
     ) -> None:
         self.batch_size_fn = batch_size_fn
         self.length_fn = length_fn
-        self.kwargs = kwargs
+        self.kwargs = kwargs | {"window_size": window_size, "separator": separator}
         self.available_flops: float | None = None
         self._throughputs: dict[str, Throughput] = {}
         self._totals: dict[str, Counter[str]] = {}

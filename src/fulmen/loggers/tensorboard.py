@@ -43,6 +43,11 @@ class TensorBoardLogger(FolderLogger):
         sub_dir: str | os.PathLike | None = None,
         *,
         root_dir: str | os.PathLike | None = None,
+        comment: str = "",
+        purge_step: int | None = None,
+        max_queue: int = 10,
+        flush_secs: float = 120,
+        filename_suffix: str = "",
         **kwargs: Any,
     ) -> None:
         if not is_installed("tensorboard") and not is_installed("tensorboardX"):
@@ -51,7 +56,9 @@ class TensorBoardLogger(FolderLogger):
         self._log_graph = log_graph
         self._default_hp_metric = default_hp_metric
         self._sub_dir = None if sub_dir is None else os.fspath(sub_dir)
-        self._kwargs = kwargs
+        # The writer's own options are named above, since that is how the CLI knows them.
+        self._kwargs = kwargs | {"comment": comment, "purge_step": purge_step, "filename_suffix": filename_suffix}
+        self._kwargs |= {"max_queue": max_queue, "flush_secs": flush_secs}
         self.hparams: dict[str, Any] = {}
 
     @property

@@ -46,6 +46,8 @@ class PyTorchProfiler(Profiler):
         sort_by_key: str | None = None,
         record_module_names: bool = True,
         table_kwargs: dict[str, Any] | None = None,
+        *,
+        record_shapes: bool = False,
         **profiler_kwargs: Any,
     ) -> None:
         super().__init__(dirpath, filename)
@@ -57,7 +59,7 @@ class PyTorchProfiler(Profiler):
         self._sort_by_key = sort_by_key or ("cuda_time_total" if on_cuda else "cpu_time_total")
         self._record_module_names = record_module_names
         self._table_kwargs = table_kwargs or {}
-        self._profiler_kwargs = profiler_kwargs
+        self._profiler_kwargs = profiler_kwargs | ({"record_shapes": True} if record_shapes else {})
         self.profiler: Any = None
         self.function_events: Any = None
         self._recording_map: dict[str, Any] = {}

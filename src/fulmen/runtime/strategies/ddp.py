@@ -89,10 +89,10 @@ class DDPStrategy(ProcessGroupStrategy):
         return None if self.root_device.type == "cpu" else [self.root_device.index]
 
     def setup_module(self, module: Module) -> Module:
-        options = {"device_ids": self.determine_ddp_device_ids(), **self._ddp_kwargs}
         if self._finds_unused_by_default and not self.precision_plugin.for_fabric:
-            options.setdefault("find_unused_parameters", True)
-        wrapper = DistributedDataParallel(module, **options)
+            self._ddp_kwargs.setdefault("find_unused_parameters", True)
+        # The CLI learns which keywords the constructor takes by reading this call.
+        wrapper = DistributedDataParallel(module, device_ids=self.determine_ddp_device_ids(), **self._ddp_kwargs)
         if hook := self._ddp_comm_hook:
             hook = self._ddp_comm_wrapper(hook) if self._ddp_comm_wrapper else hook
             wrapper.register_comm_hook(self._ddp_comm_state, hook)
