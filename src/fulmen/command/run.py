@@ -27,7 +27,7 @@ def main(arguments: list[str]) -> int:
         if not pythons:
             parser.error("name the program to launch")
         try:
-            command = [*_torchrun(options), *command]
+            command = [*_torchrun(options), "--", *command]  # or torchrun would read the program's options too
         except Exception as error:
             parser.error(str(error))
     if os.name == "nt":  # there, exec starts a new process and returns to the shell at once

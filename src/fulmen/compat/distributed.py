@@ -64,7 +64,15 @@ def all_gather_ddp_if_available(tensor: Tensor, group: Any = None, sync_grads: b
     from torch.distributed.nn.functional import all_gather
 
     with torch.set_grad_enabled(sync_grads and torch.is_grad_enabled()):
-        return torch.stack(all_gather(tensor.contiguous(), group))
+        return torch.stack(all_gather(tensor.contiguous(), group or dist.group.WORLD))
+
+
+class AllGatherGrad:
+    """`AllGatherGrad.apply(tensor)` stacks every rank's tensor, and gradients flow back to each."""
+
+    @staticmethod
+    def apply(tensor: Tensor, group: Any = None) -> Tensor:
+        return all_gather_ddp_if_available(tensor, group, sync_grads=True)
 
 
 def sync_ddp(result: Tensor, group: Any = None, reduce_op: Any = None) -> Tensor:

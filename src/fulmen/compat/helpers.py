@@ -14,20 +14,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fulmen.data.sizes import sized_len
+from fulmen.runtime.accelerators import CUDAAccelerator, MPSAccelerator
 from fulmen.runtime.resolve import resolve
 from fulmen.runtime.strategies.parallel import ParallelStrategy
-from fulmen.utilities.apply_func import apply_to_collection, move_data_to_device
+from fulmen.utilities.apply_func import apply_to_collection, convert_tensors_to_scalars, move_data_to_device
 
 # Our loader reads old checkpoints as they are, so there is nothing to patch in.
 pl_legacy_patch = contextlib.nullcontext
-_WORDS_FOR_TRUTH = dict.fromkeys(("y", "yes", "t", "true", "on", "1"), True)
-_WORDS_FOR_TRUTH |= dict.fromkeys(("n", "no", "f", "false", "off", "0"), False)
 
 
 class _AcceleratorConnector:
     """What Trainer flags resolve to. Packages build one to learn which device "auto" means."""
 
     def __init__(self, devices: Any = "auto", num_nodes: int = 1, accelerator: Any = "auto", **flags: Any) -> None:
+        devices, accelerator = "auto" if devices is None else devices, accelerator or "auto"
         self.strategy = resolve(accelerator=accelerator, devices=devices, num_nodes=num_nodes, **flags)
         self.accelerator: Any = self.strategy.accelerator
         self.is_distributed = isinstance(self.strategy, ParallelStrategy)
@@ -71,7 +71,7 @@ def _runif_reasons(**needs: Any) -> tuple[list[str], dict[str, bool]]:
         "dynamo": lambda _: importlib.import_module("torch._dynamo").is_dynamo_supported(),
     }
     asked = {name: value for name, value in needs.items() if value or (name == "mps" and value is False)}
-    markers = {name: True for name in ("min_cuda_gpus", "tpu", "standalone") if name in asked}
+    markers: dict[str, bool] = {name: True for name in ("min_cuda_gpus", "tpu", "standalone") if name in asked}
     return [f"{name}={value}" for name, value in asked.items() if not is_met[name](value)], markers
 
 
@@ -129,18 +129,31 @@ def get_len(dataloader: Any) -> float:
     return math.inf if length is None else length
 
 
-def str_to_bool_or_str(val: str) -> bool | str:
-    return _WORDS_FOR_TRUTH.get(val.lower(), val)
+def has_len_all_ranks(
+    dataloader: object, strategy: Any, allow_zero_length_dataloader_with_multiple_devices: bool = False
+) -> bool:
+    length = sized_len(dataloader)
+    if length is None:
+        return False
+    total = strategy.reduce(torch.tensor(length, device=strategy.root_device), reduce_op="sum")
+    if total and not length and not allow_zero_length_dataloader_with_multiple_devices:
+        raise RuntimeError(f"The {type(dataloader).__name__} is empty on this rank, but not on all of them.")
+    return True
 
 
-def str_to_bool(val: str) -> bool:
-    if val.lower() not in _WORDS_FOR_TRUTH:
-        raise ValueError(f"{val!r} is neither true nor false.")
-    return _WORDS_FOR_TRUTH[val.lower()]
+def parse_gpu_ids(gpus: Any, include_cuda: bool = False, include_mps: bool = False) -> list[int] | None:
+    if not gpus or gpus == "0":
+        return None
+    on_mps = include_mps and MPSAccelerator.is_available()
+    return (MPSAccelerator if on_mps else CUDAAccelerator).parse_devices(gpus)
 
 
-def str_to_bool_or_int(val: str) -> bool | int | str:
-    return _WORDS_FOR_TRUTH.get(val.lower(), int(val) if val.lstrip("+-").isdecimal() else val)
+def do_nothing_closure() -> None:
+    return None
+
+
+def metrics_to_scalars(metrics: Any) -> Any:
+    return convert_tensors_to_scalars(metrics)
 
 
 def print_nan_gradients(model: nn.Module) -> None:

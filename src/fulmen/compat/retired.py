@@ -12,6 +12,9 @@ _CLASSES_OF_PRODUCT = {
     "Hivemind": "HivemindStrategy",
     "Horovod": "HorovodStrategy",
     "IPU": "IPUAccelerator IPUPrecisionPlugin IPUStrategy",
+    "Lightning AI's logger": "LitLogger",
+    "Neptune": "NeptuneLogger",
+    "quantization-aware training as a callback": "QuantizationAwareTraining",
 }
 
 globals().update(

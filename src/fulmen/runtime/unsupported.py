@@ -16,6 +16,9 @@ _ALTERNATIVES = {
     "bitsandbytes": "precision='bf16-true', or quantise the module yourself before training",
     "Transformer Engine": "precision='bf16-mixed', or torchao's float8 layers",
     "Apex": "precision='16-mixed', which is PyTorch's own mixed precision",
+    "Neptune": "WandbLogger, MLFlowLogger or CometLogger",
+    "Lightning AI's logger": "WandbLogger, MLFlowLogger or CometLogger",
+    "quantization-aware training as a callback": "torchao",
     "IPU": "accelerator='cuda' or 'tpu'",
     "HPU": "accelerator='cuda', or register an Accelerator for the device",
 }

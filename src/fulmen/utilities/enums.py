@@ -27,3 +27,13 @@ class GradClipAlgorithmType(LightningEnum):
 
     VALUE = "value"
     NORM = "norm"
+
+    @classmethod
+    def supported_types(cls) -> list[str]:
+        """The values that `gradient_clip_algorithm` takes."""
+        return [member.value for member in cls]
+
+    @classmethod
+    def supported_type(cls, val: str) -> bool:
+        """Whether `val` is one of them."""
+        return val in cls.supported_types()
