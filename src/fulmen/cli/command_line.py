@@ -1,0 +1,351 @@
+"""`LightningCLI`: build the parser, parse, seed, build the objects, run the subcommand."""
+
+import functools
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim import Optimizer
+
+import fulmen
+from fulmen.cli import instantiate
+from fulmen.cli.parser import AUTOMATIC, ArgsType, LightningArgumentParser, keeping_nulls, summary_of
+from fulmen.cli.save_config import SaveConfigCallback
+from fulmen.core.callback import Callback
+from fulmen.core.datamodule import LightningDataModule
+from fulmen.core.module import LightningModule
+from fulmen.trainer.trainer import Trainer
+from fulmen.utilities import serialization
+from fulmen.utilities.dialect import current_dialect
+from fulmen.utilities.exceptions import MisconfigurationException, did_you_mean
+from fulmen.utilities.imports import require
+from fulmen.utilities.overrides import is_overridden
+from fulmen.utilities.rank_zero import rank_zero_warn
+from fulmen.utilities.seed import seed_everything
+
+# Arguments of Lightning 1.9's CLI, and their successors in `save_config_kwargs` and `parser_kwargs`.
+_OLD_SAVE_ARGUMENTS = {
+    "save_config_filename": "config_filename",
+    "save_config_overwrite": "overwrite",
+    "save_config_multifile": "multifile",
+}
+_OLD_PARSER_ARGUMENTS = {"description": "description", "env_prefix": "env_prefix", "env_parse": "default_env"}
+
+
+class LightningCLI:
+    """Turns a module's and a data module's signatures into a command line with config files, and runs it.
+
+    Args:
+        model_class: A module class, or a function that returns a module. None lets `--model` name any.
+        datamodule_class: Likewise for the data module, which `--data` may also leave out.
+        save_config_callback: The callback class that stores the config, or None.
+        save_config_kwargs: Its arguments.
+        trainer_class: A Trainer class, or a function that returns a Trainer.
+        trainer_defaults: Defaults for the Trainer's flags. Callbacks given here are always added.
+        seed_everything_default: The default of `--seed_everything`: a seed, True to choose one, or False.
+        parser_kwargs: Arguments of the parser. Under a subcommand's name, those of that subcommand's parser.
+        parser_class: The parser class.
+        subclass_mode_model: Let the user choose any subclass of `model_class`.
+        subclass_mode_data: Let the user choose any subclass of `datamodule_class`.
+        args: What to parse in place of `sys.argv`: a list of words, or a config as a dict or namespace.
+        run: False offers no subcommands, and only builds `trainer`, `model` and `datamodule`.
+        auto_configure_optimizers: Offer `--optimizer` and `--lr_scheduler`.
+        load_from_checkpoint_support: Save the config as the hyperparameters, so that `load_from_checkpoint` can
+            rebuild arguments that are objects.
+    """
+
+    def __init__(
+        self,
+        model_class: Callable[..., LightningModule] | None = None,
+        datamodule_class: Callable[..., LightningDataModule] | None = None,
+        save_config_callback: type[SaveConfigCallback] | None = SaveConfigCallback,
+        save_config_kwargs: dict[str, Any] | None = None,
+        trainer_class: Callable[..., Trainer] = Trainer,
+        trainer_defaults: dict[str, Any] | None = None,
+        seed_everything_default: bool | int = True,
+        parser_kwargs: dict[str, Any] | None = None,
+        parser_class: type[LightningArgumentParser] = LightningArgumentParser,
+        subclass_mode_model: bool = False,
+        subclass_mode_data: bool = False,
+        args: ArgsType = None,
+        run: bool = True,
+        auto_configure_optimizers: bool = True,
+        load_from_checkpoint_support: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        self.model_class, self.datamodule_class = model_class, datamodule_class
+        self.subclass_mode_model = subclass_mode_model or model_class is None
+        self.subclass_mode_data = subclass_mode_data or datamodule_class is None
+        self.trainer_class, self.trainer_defaults = trainer_class, dict(trainer_defaults or {})
+        self.save_config_callback, self.save_config_kwargs = save_config_callback, dict(save_config_kwargs or {})
+        self.parser_class, self.parser_kwargs = parser_class, dict(parser_kwargs or {})
+        self.seed_everything_default = False if seed_everything_default is None else seed_everything_default
+        self.auto_configure_optimizers = auto_configure_optimizers
+        self._accept_old_arguments(kwargs)
+        # Lightning 1.9's CLI neither writes a config into checkpoints nor reads one back.
+        config_in_checkpoints = not current_dialect().legacy_api
+        self._records_config = load_from_checkpoint_support and config_in_checkpoints
+
+        per_subcommand = {name: self.parser_kwargs[name] for name in self.subcommands() if name in self.parser_kwargs}
+        shared = {name: value for name, value in self.parser_kwargs.items() if name not in per_subcommand}
+        self.setup_parser(run, shared, per_subcommand)
+        self.parse_arguments(self.parser, args)
+        self.subcommand: str | None = self.config["subcommand"] if run else None
+        if self.subcommand and config_in_checkpoints:
+            self._parse_ckpt_path()
+        self._set_seed()
+        self.before_instantiate_classes()
+        self.instantiate_classes()
+        self.after_instantiate_classes()
+        if self.subcommand:
+            self._run_subcommand(self.subcommand)
+
+    def _accept_old_arguments(self, arguments: dict[str, Any]) -> None:
+        for name, value in arguments.items():
+            if name in _OLD_SAVE_ARGUMENTS:
+                self.save_config_kwargs[_OLD_SAVE_ARGUMENTS[name]] = value
+            elif name in _OLD_PARSER_ARGUMENTS:
+                self.parser_kwargs[_OLD_PARSER_ARGUMENTS[name]] = value
+            else:
+                known = inspect.signature(LightningCLI).parameters
+                raise TypeError(f"LightningCLI has no argument {name!r}.{did_you_mean(name, known)}")
+
+    # The parser
+
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        """Name the Trainer methods to offer, each with the arguments that the command line does not set."""
+        supplied = {"model", "datamodule"}
+        fitting = ("fit", "tune") if current_dialect().legacy_api else ("fit",)
+        return {name: supplied | {"train_dataloaders", "val_dataloaders"} for name in fitting} | {
+            name: supplied | {"dataloaders"} for name in ("validate", "test", "predict")
+        }
+
+    def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
+        """Return a new parser that takes `--config`."""
+        parser = self.parser_class(**{"dump_header": [f"fulmen=={fulmen.__version__}"], **kwargs})
+        parser.add_argument("-c", "--config", action="config", help="A YAML or JSON file of settings.")
+        return parser
+
+    def setup_parser(
+        self, add_subcommands: bool, main_kwargs: dict[str, Any], subparser_kwargs: dict[str, Any]
+    ) -> None:
+        """Build `self.parser`, and a parser for each subcommand."""
+        # A class is found by its short name, as in `--trainer.logger=CSVLogger`, only once it is imported.
+        for package in ("accelerators", "callbacks", "loggers", "plugins", "profilers", "strategies"):
+            inspect.getmembers(importlib.import_module(f"fulmen.{package}"))
+        self.parser = self.init_parser(**main_kwargs)
+        self._subcommand_parsers: dict[str, LightningArgumentParser] = {}
+        self._subcommand_method_arguments: dict[str, list[str]] = {}
+        if add_subcommands:
+            self._add_subcommands(self.parser, **subparser_kwargs)
+        else:
+            self._add_arguments(self.parser)
+
+    def _add_subcommands(self, parser: LightningArgumentParser, **kwargs: Any) -> None:
+        trainer_class: Any = self.trainer_class
+        if not isinstance(trainer_class, type):
+            trainer_class = require("jsonargparse").class_from_function(trainer_class)
+        choices = parser.add_subcommands()
+        for name, supplied in self.subcommands().items():
+            summary = summary_of(getattr(trainer_class, name))
+            subparser = self.init_parser(**{"description": summary, **kwargs.get(name, {})})
+            self._add_arguments(subparser)
+            self._subcommand_parsers[name] = subparser
+            self._subcommand_method_arguments[name] = subparser.add_method_arguments(
+                trainer_class, name, skip={*supplied}
+            )
+            choices.add_subcommand(name, subparser, help=summary)
+
+    def _add_arguments(self, parser: LightningArgumentParser) -> None:
+        self.add_default_arguments_to_parser(parser)
+        self.add_core_arguments_to_parser(parser)
+        self.add_arguments_to_parser(parser)
+        if self.auto_configure_optimizers and not parser._optimizers:
+            parser.add_optimizer_args()
+        if self.auto_configure_optimizers and not parser._lr_schedulers:
+            parser.add_lr_scheduler_args()
+        self.link_optimizers_and_lr_schedulers(parser)
+
+    def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        """Add `--seed_everything`."""
+        parser.add_argument(
+            "--seed_everything",
+            type=bool | int,
+            default=self.seed_everything_default,
+            help="The seed to set before anything is built: a number, true to choose one, or false for none.",
+        )
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        """Add `--trainer`, `--model` and `--data`."""
+        parser.add_lightning_class_args(self.trainer_class, "trainer")
+        parser.set_defaults({f"trainer.{k}": value for k, value in self.trainer_defaults.items() if k != "callbacks"})
+        parser.add_lightning_class_args(self.model_class or LightningModule, "model", self.subclass_mode_model)
+        data_class = self.datamodule_class or LightningDataModule
+        parser.add_lightning_class_args(data_class, "data", self.subclass_mode_data, self.datamodule_class is not None)
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        """Override this to add or link arguments."""
+
+    @staticmethod
+    def link_optimizers_and_lr_schedulers(parser: LightningArgumentParser) -> None:
+        """Pass each optimizer's or scheduler's settings to the argument that its `link_to` names."""
+        for key, (classes, target) in (parser._optimizers | parser._lr_schedulers).items():
+            if target != AUTOMATIC:
+                describe = None if isinstance(classes, tuple) else functools.partial(_specification, classes)
+                parser.link_arguments(key, target, compute_fn=describe)
+
+    # The config
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
+        """Parse `args`, or the command line, into `self.config`."""
+        if args is not None and len(sys.argv) > 1:
+            rank_zero_warn(f"LightningCLI was given `args`, so it ignores the command line {sys.argv[1:]}.")
+        is_config = args is not None and not isinstance(args, (list, tuple))
+        self.config = parser.parse_object(args) if is_config else parser.parse_args(args)
+
+    def _parse_ckpt_path(self) -> None:
+        """The weights in a checkpoint fit the model that wrote them, so its hyperparameters win."""
+        path = self._get(self.config, "ckpt_path")
+        if not (path and os.path.isfile(path)):
+            return
+        checkpoint = serialization.load(path, "meta", self._get(self.config, "weights_only"))
+        saved = {k: value for k, value in checkpoint.get("hyper_parameters", {}).items() if k != "_instantiator"}
+        if "_class_path" in saved:
+            saved = {"class_path": saved.pop("_class_path"), "dict_kwargs": saved}
+        elif self.subclass_mode_model and saved:
+            saved = {"init_args": saved}
+        if saved:
+            instantiate.refuse_standard_library(saved)
+            try:
+                self.config = self.parser.parse_object({self.subcommand: {"model": saved}}, self.config)
+            except SystemExit:
+                print(f"These are the model's hyperparameters in {path}.", file=sys.stderr)
+                raise
+
+    def _set_seed(self) -> None:
+        seed = self._get(self.config, "seed_everything", False)
+        if seed is not False:
+            self._section(self.config)["seed_everything"] = seed_everything(None if seed is True else seed, True)
+
+    def _section(self, config: Any) -> Any:
+        return config.get(self.subcommand, config) if self.subcommand else config
+
+    def _get(self, config: Any, key: str, default: Any = None) -> Any:
+        return self._section(config).get(key, default)
+
+    def _parser(self, subcommand: str | None) -> LightningArgumentParser:
+        return self._subcommand_parsers[subcommand] if subcommand else self.parser
+
+    # The objects
+
+    def before_instantiate_classes(self) -> None:
+        """Override this to act between parsing and building."""
+
+    def instantiate_classes(self) -> None:
+        """Build `config_init`, and from it `datamodule`, `model` and `trainer`."""
+        self.config_init = instantiate.instantiate(self.parser, self.config, self._recording_instantiators())
+        self.datamodule = self._get(self.config_init, "data")
+        self.model = self._get(self.config_init, "model")
+        self._add_configure_optimizers_method_to_model(self.subcommand)
+        self.trainer = self.instantiate_trainer()
+
+    def after_instantiate_classes(self) -> None:
+        """Override this to act between building and running."""
+
+    def _recording_instantiators(self) -> list[tuple[Any, type]]:
+        if not self._records_config:
+            return []
+        import yaml
+
+        options: Any = {"format": "yaml", "skip_link_targets": False, "skip_validation": True, **keeping_nulls()}
+        self.config_dump = self._section(yaml.safe_load(self.parser.dump(self.config, **options)))
+        targets = (("model", self.model_class, LightningModule), ("data", self.datamodule_class, LightningDataModule))
+        return [
+            (instantiate.RecordingInstantiator(key, self.config_dump.get(key)), cls or base)
+            for key, cls, base in targets
+            if cls is None or isinstance(cls, type)  # a function's arguments are not those of the class it returns
+        ]
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        """Return a new Trainer from the config. `kwargs` replace its settings."""
+        callbacks = [self._get(self.config_init, key) for key in self._parser(self.subcommand).callback_keys]
+        return self._instantiate_trainer({**self._get(self.config_init, "trainer", {}), **kwargs}, callbacks)
+
+    def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Callback]) -> Trainer:
+        added = [*_as_list(callbacks), *_as_list(self.trainer_defaults.get("callbacks"))]
+        if self.save_config_callback and not config.get("fast_dev_run"):
+            parser, settings = self._parser(self.subcommand), self._section(self.config)
+            added.append(self.save_config_callback(parser, settings, **self.save_config_kwargs))
+        if "callbacks" in config:
+            config = {**config, "callbacks": [*_as_list(config["callbacks"]), *added]}
+        elif added:
+            rank_zero_warn(f"{self.trainer_class.__name__} takes no `callbacks`, so the CLI's own are left out.")
+        return self.trainer_class(**config)
+
+    @staticmethod
+    def configure_optimizers(lightning_module: LightningModule, optimizer: Optimizer, lr_scheduler: Any = None) -> Any:
+        """Return what the model's `configure_optimizers` should, given `--optimizer` and `--lr_scheduler`."""
+        if isinstance(lr_scheduler, instantiate.ReduceLROnPlateau):
+            schedule = {"scheduler": lr_scheduler, "monitor": lr_scheduler.monitor}
+            return {"optimizer": optimizer, "lr_scheduler": schedule}
+        return optimizer if lr_scheduler is None else ([optimizer], [lr_scheduler])
+
+    def _add_configure_optimizers_method_to_model(self, subcommand: str | None) -> None:
+        if not self.auto_configure_optimizers:
+            return
+        parser = self._parser(subcommand)
+        chosen_optimizer, chosen_scheduler = map(self._chosen, (parser._optimizers, parser._lr_schedulers))
+        if not chosen_optimizer:
+            if chosen_scheduler:
+                rank_zero_warn("The config's lr_scheduler has no effect, because it names no optimizer.")
+            return
+        optimizer = instantiate.instantiate_class(self.model.parameters(), chosen_optimizer)
+        scheduler = instantiate.instantiate_class(optimizer, chosen_scheduler) if chosen_scheduler else None
+        if is_overridden("configure_optimizers", self.model, LightningModule):
+            rank_zero_warn(f"The config's optimizer replaces {type(self.model).__name__}.configure_optimizers.")
+        self.model.configure_optimizers = functools.partial(
+            self.configure_optimizers, self.model, optimizer=optimizer, lr_scheduler=scheduler
+        )
+
+    def _chosen(self, offered: dict[str, tuple[Any, str]]) -> Any:
+        keys = [key for key, (_, target) in offered.items() if target == AUTOMATIC]
+        if len(keys) > 1:
+            raise MisconfigurationException(
+                f"The CLI can set up one optimizer and one scheduler by itself, not all of {keys}. Give each a"
+                " `link_to`, or pass `auto_configure_optimizers=False`."
+            )
+        if not keys:
+            return None
+        classes, settings = offered[keys[0]][0], self._get(self.config_init, keys[0])
+        return settings if isinstance(classes, tuple) else _specification(classes, settings)
+
+    # The run
+
+    def _run_subcommand(self, subcommand: str) -> None:
+        arguments = self._prepare_subcommand_kwargs(subcommand)
+        method = getattr(self, subcommand, None) or getattr(self.trainer, subcommand)
+        getattr(self, f"before_{subcommand}", lambda: None)()
+        method(**arguments)
+        getattr(self, f"after_{subcommand}", lambda: None)()
+
+    def _prepare_subcommand_kwargs(self, subcommand: str) -> dict[str, Any]:
+        settings = self.config_init[subcommand]
+        arguments = {name: settings[name] for name in self._subcommand_method_arguments[subcommand] if name in settings}
+        return {
+            **arguments,
+            "model": self.model,
+            **({} if self.datamodule is None else {"datamodule": self.datamodule}),
+        }
+
+
+def _specification(cls: type, settings: Any) -> dict[str, Any]:
+    arguments = settings.as_dict() if hasattr(settings, "as_dict") else settings or {}
+    return {"class_path": f"{cls.__module__}.{cls.__name__}", "init_args": arguments}
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [item for item in (value if isinstance(value, (list, tuple)) else [value]) if item is not None]

@@ -1,0 +1,111 @@
+"""Reads config files as editors really save them, and refuses absurd ones before they are parsed."""
+
+import codecs
+import contextlib
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from fulmen.compat import finder
+
+MAX_BYTES = 2**20
+MAX_DEPTH = 50
+MAX_VALUES = 100_000  # with aliases expanded
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),  # what `>` writes in Windows PowerShell
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv")  # jsonargparse reads a list argument from these, line by line
+_LIGHTNING_CLASS = re.compile(r"""(class_path["']?\s*:\s*["']?)(?:lightning\.pytorch|pytorch_lightning)\.""")
+
+files_read: list[str] = []  # in the parse now under way
+
+
+class ConfigFileError(Exception):
+    """Not a TypeError or ValueError, which jsonargparse takes to mean "try this value as another type"."""
+
+
+@contextlib.contextmanager
+def careful_reading() -> Iterator[None]:
+    """Route jsonargparse's file reads through `_read`.
+
+    It opens `--config`, `--model file.yaml`, nested and default config files in separate places, and has no hook for
+    any of them. They meet only in one method of its `Path`, so that is replaced while a parse lasts.
+    """
+    from jsonargparse import Path
+
+    method = "read_text" if hasattr(Path, "read_text") else "get_content"
+    original = getattr(Path, method)
+    if getattr(original, "is_careful", False):
+        yield
+        return
+
+    def read(path: Any) -> str:
+        is_local = not (path.is_url or path.is_fsspec or path.relative == "-")
+        return _read(path.relative, path.absolute if is_local else None, lambda: original(path))
+
+    read.is_careful = True  # type: ignore[attr-defined]
+    setattr(Path, method, read)
+    try:
+        yield
+    finally:
+        setattr(Path, method, original)
+        files_read.clear()
+
+
+def _read(name: str, local_path: str | None, fetch: Any) -> str:
+    if name.endswith(_LIST_SUFFIXES):
+        return fetch().removeprefix("\ufeff")
+    if name not in files_read:
+        files_read.append(name)
+    if local_path is None:
+        data = fetch().encode()
+    else:
+        with open(local_path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ConfigFileError(f"{name} is larger than {MAX_BYTES // 2**20} MiB, the limit for a config file.")
+    text = re.sub(r"\r\n?", "\n", _decode(name, data))
+    _check_shape(name, text)
+    if not any(isinstance(sys.modules.get(root), finder.AliasModule) for root in finder.ROOTS):
+        text = _LIGHTNING_CLASS.sub(r"\1fulmen.pytorch.", text)  # a config written for Lightning
+    return text
+
+
+def _decode(name: str, data: bytes) -> str:
+    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigFileError(f"{name}, line {line}, is not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def _check_shape(name: str, text: str) -> None:
+    """Walk the YAML events, which takes no recursion, and stop at the first one past a limit."""
+    import yaml
+
+    values = 0
+    anchors: dict[str | None, tuple[int, int]] = {}  # name: its values, its depth
+    opened: list[list[Any]] = [[None, 0, 0]]  # anchor, values before it, depth of its deepest child
+    with contextlib.suppress(yaml.YAMLError):  # the parser reports syntax, and the file may not be meant as YAML
+        for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+            size, depth = int(isinstance(event, yaml.ScalarEvent)), 0
+            if isinstance(event, yaml.CollectionStartEvent):
+                opened.append([event.anchor, values, 0])
+                size = 1
+            elif isinstance(event, yaml.CollectionEndEvent):
+                anchor, before, below = opened.pop()
+                anchors[anchor] = values - before, (depth := below + 1)
+            elif isinstance(event, yaml.AliasEvent):
+                size, depth = anchors.get(event.anchor, (1, 0))
+            values += size
+            opened[-1][2] = max(opened[-1][2], depth)
+            if len(opened) - 1 + depth > MAX_DEPTH:
+                raise ConfigFileError(f"{name} nests deeper than {MAX_DEPTH} levels, the limit for a config file.")
+            if values > MAX_VALUES:
+                raise ConfigFileError(f"{name} holds more than {MAX_VALUES:,} values, the limit for a config file.")

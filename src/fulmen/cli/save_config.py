@@ -1,0 +1,90 @@
+"""Keeps each run's full config beside its logs."""
+
+import os
+from typing import Any
+
+from fulmen.cli.parser import LightningArgumentParser, keeping_nulls
+from fulmen.core.callback import Callback
+from fulmen.core.module import LightningModule
+from fulmen.trainer.trainer import Trainer
+from fulmen.utilities import files
+
+_OUR_OWN_FLAGS = {
+    "trainer.compile": False,
+    "trainer.pad_evaluation": None,
+    "trainer.replay_data": True,
+    "restore": None,
+}
+
+
+class SaveConfigCallback(Callback):
+    """Writes the parsed config to `trainer.log_dir` when a run starts, and then calls `save_config`.
+
+    Args:
+        parser: The parser that made the config.
+        config: The parsed config.
+        config_filename: The file's name.
+        overwrite: Replace a file that is there. Otherwise that is an error, unless the same run is resuming.
+        multifile: Keep sections that came from separate files in separate files.
+        save_to_log_dir: False leaves all saving to a subclass's `save_config`.
+    """
+
+    def __init__(
+        self,
+        parser: LightningArgumentParser,
+        config: Any,
+        config_filename: str = "config.yaml",
+        overwrite: bool = False,
+        multifile: bool = False,
+        save_to_log_dir: bool = True,
+    ) -> None:
+        if not save_to_log_dir and type(self).save_config is SaveConfigCallback.save_config:
+            raise ValueError(
+                "With `save_to_log_dir=False` nothing would be saved. Override `save_config` in a subclass, or pass"
+                " `save_config_callback=None` to the CLI."
+            )
+        self.parser, self.config = parser, config
+        self.config_filename, self.save_to_log_dir = config_filename, save_to_log_dir
+        self.overwrite, self.multifile = overwrite, multifile
+        self.already_saved = False
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self.already_saved:
+            return
+        if self.save_to_log_dir:
+            path = os.path.join(trainer.log_dir or ".", self.config_filename)
+            if trainer.strategy.broadcast(trainer.is_global_zero and self._belongs_to_another_run(path)):
+                raise RuntimeError(
+                    f"{path} holds the config of an earlier run. Log somewhere else, remove it, or pass"
+                    " `save_config_kwargs={'overwrite': True}` or `save_config_callback=None` to the CLI."
+                )
+            if trainer.is_global_zero:
+                self._write(path)
+        if trainer.is_global_zero:
+            self.save_config(trainer, pl_module, stage)
+        self.already_saved = True
+
+    def save_config(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Override this to store `self.config` elsewhere too. It runs on rank 0 alone, so it must use no collective."""
+
+    def _text(self) -> bytes:
+        config = self.config.clone()
+        for key, default in _OUR_OWN_FLAGS.items():  # without them, Lightning can read the file too
+            if key in config and config[key] == default:
+                del config[key]
+        return self.parser.dump(config, **keeping_nulls()).encode()  # type: ignore[arg-type]
+
+    def _belongs_to_another_run(self, path: str) -> bool:
+        if self.overwrite or not files.exists(path):
+            return False
+        with files.open_file(path) as file:
+            is_resuming = self.config.get("ckpt_path") or os.environ.get("SLURM_RESTART_COUNT")
+            return not (is_resuming and (self.multifile or file.read() == self._text()))
+
+    def _write(self, path: str) -> None:
+        if self.multifile:
+            files.makedirs(os.path.dirname(path))
+            self.parser.save(self.config, path, overwrite=True, multifile=True, **keeping_nulls())  # type: ignore[arg-type]
+        else:
+            with files.atomic_write(path) as file:
+                file.write(self._text())
