@@ -1,0 +1,79 @@
+"""Imports point one way, and the front of the package stays light."""
+
+import ast
+import pathlib
+import subprocess
+import sys
+
+import fulmen
+
+SOURCE = pathlib.Path(fulmen.__file__).parent
+# A module may import from its own package and from earlier rows. The alias's table and finder are first because
+# they name our modules only as text.
+LAYERS = [
+    ["compat.__init__", "compat.paths", "compat.finder"],
+    ["utilities"],
+    ["runtime"],
+    ["accelerators", "plugins", "strategies"],
+    ["data", "loggers", "profilers"],
+    ["core"],
+    ["fabric"],
+    ["callbacks"],
+    ["trainer"],
+    ["tuner"],
+    ["legacy"],
+    ["cli", "command", "compat", "demos", "pytorch", "__init__", "__main__"],
+]
+# Packages that lower layers may import inside a function, when a program turns out to need them.
+ON_DEMAND = ("legacy", "tuner")
+
+
+def layer(module):
+    return next(n for n, row in enumerate(LAYERS) for name in row if f"{module}.".startswith(f"{name}."))
+
+
+def imports(node, in_function=False):
+    """Our modules that run-time code imports, each with whether that happens inside a function."""
+    if isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING"):
+        return
+    if isinstance(node, (ast.Import, ast.ImportFrom)):
+        assert not getattr(node, "level", 0), "Imports are absolute."
+        prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+        for name in (prefix + alias.name for alias in node.names):
+            assert name.partition(".")[0] not in ("lightning", "pytorch_lightning", "lightning_fabric")
+            if name.startswith("fulmen."):
+                is_front = (
+                    name.startswith("fulmen.compat")
+                    and not (SOURCE / f"compat/{(name + '.').split('.')[2]}.py").exists()
+                )
+                yield "compat.__init__" if is_front else name.removeprefix("fulmen."), in_function
+    for child in ast.iter_child_nodes(node):
+        yield from imports(child, in_function or isinstance(node, ast.FunctionDef))
+
+
+def test_imports_point_one_way():
+    edges = [
+        (".".join(path.relative_to(SOURCE).with_suffix("").parts), target, lazy)
+        for path in SOURCE.rglob("*.py")
+        for target, lazy in imports(ast.parse(path.read_text()))
+    ]
+    assert len(edges) > 100
+    upward = [(a, b) for a, b, lazy in edges if layer(b) > layer(a) and not (lazy and b.startswith(ON_DEMAND))]
+    assert upward == []
+
+
+def test_importing_loads_nothing_heavy_or_optional():
+    code = """
+import sys
+import fulmen
+assert "torch" not in sys.modules
+import torch
+before = set(sys.modules)
+fulmen.Trainer, fulmen.Fabric, fulmen.callbacks.ModelCheckpoint
+print(*set(sys.modules) - before)
+"""
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    packages = {name.partition(".")[0] for name in loaded if name[0] != "_"}
+    assert packages - set(sys.stdlib_module_names) <= {"fulmen", "torch", "tqdm"}
+    heavy = ("fulmen.legacy", "torch._dynamo", *(f"torch.distributed.{it}" for it in ("checkpoint", "fsdp", "tensor")))
+    assert [name for name in loaded if name.startswith(heavy)] == []
