@@ -210,7 +210,7 @@ def device_stats():
 
 
 def once(epoch):
-    """On a CPU, Lightning's first rewind makes the initial weights an alias of the live ones, so later ones do nothing."""
+    """On a CPU, only Lightning's first rewind takes effect."""
     return epoch == 1
 
 

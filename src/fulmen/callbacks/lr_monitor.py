@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 def logs_are_due(trainer: Trainer, batch_idx: int = 0) -> bool:
     """Whether `log_every_n_steps` falls on the running batch. Training counts steps, evaluation counts batches."""
-    done = trainer.fit_loop.epoch_loop._batches_that_stepped if trainer.training else batch_idx
+    counts_steps = trainer.training or trainer.dialect.legacy_api
+    done = trainer.fit_loop.epoch_loop._batches_that_stepped if counts_steps else batch_idx
     every = trainer.log_every_n_steps
     return every > 0 and ((done + 1) % every == 0 or trainer.should_stop)
 

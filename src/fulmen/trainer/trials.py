@@ -102,6 +102,7 @@ def _train(trainer: Trainer, real: Any, steps: int) -> None:
         with torch.enable_grad():
             if trainer.dialect.trials_validate_first and trainer.enable_validation:
                 epoch_loop._validate()
+                trainer.progress.phase = EPOCH_START
             loop.run()
     finally:
         store.reset()
