@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import shutil
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from torch import Tensor
 from fulmen.callbacks.early_stopping import describe_missing_monitor
 from fulmen.core.callback import Callback
 from fulmen.utilities import files
+from fulmen.utilities.dialect import current_dialect
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
 
@@ -24,8 +26,21 @@ if TYPE_CHECKING:
     from fulmen.core.module import LightningModule
     from fulmen.trainer.trainer import Trainer
 
+Init = TypeVar("Init", bound=Callable[..., None])
+
 _FIELD = re.compile(r"\{([^{}:!]+)([^{}]*)\}")
 _RANKING = ("best_model_score", "best_k_models", "kth_best_model_path", "kth_value", "last_model_path")
+
+
+def _in_dialects_order(init: Init) -> Init:
+    """Lightning 1.9 had no `save_on_exception`, so its positional arguments from the seventh on come one earlier."""
+
+    @functools.wraps(init)
+    def constructor(self: Any, *args: Any, **kwargs: Any) -> None:
+        shifted = len(args) > 6 and current_dialect().legacy_api
+        init(self, *((*args[:6], False, *args[6:]) if shifted else args), **kwargs)
+
+    return cast(Init, constructor)
 
 
 class Checkpoint(Callback):
@@ -52,6 +67,7 @@ class ModelCheckpoint(Checkpoint):
     _owns_resumed_file = False
     _folder_is_derived = False
 
+    @_in_dialects_order
     def __init__(
         self,
         dirpath: Any = None,
@@ -115,14 +131,15 @@ class ModelCheckpoint(Checkpoint):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if self._every_n_train_steps:
-            if trainer.global_step % self._every_n_train_steps or self._should_skip_saving_checkpoint(trainer):
+            if trainer.global_step % self._every_n_train_steps:
                 return
         elif self._train_time_interval is None or not self._time_is_up(trainer):
             return
         candidates = self._monitor_candidates(trainer)
-        if self.monitor is not None and (self.monitor not in candidates or self._fresh_value_follows(trainer)):
+        waits = self.monitor is not None and (self.monitor not in candidates or self._fresh_value_follows(trainer))
+        if waits and not trainer.dialect.legacy_api:
             self._defer_save_until_validation = True
-        else:
+        elif not self._should_skip_saving_checkpoint(trainer):
             self._save_topk_checkpoint(trainer, candidates)
             self._save_last_checkpoint(trainer, candidates)
 
@@ -141,7 +158,7 @@ class ModelCheckpoint(Checkpoint):
 
     def _fresh_value_follows(self, trainer: Trainer) -> bool:
         follows = trainer.is_last_batch and trainer.fit_loop.epoch_loop._should_check_val_epoch()
-        return follows and not trainer.dialect.legacy_api and not self._should_save_on_train_epoch_end(trainer)
+        return follows and not self._should_save_on_train_epoch_end(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._should_save_on_train_epoch_end(trainer):
@@ -155,14 +172,15 @@ class ModelCheckpoint(Checkpoint):
         if self._should_skip_saving_checkpoint(trainer):
             return
         candidates = self._monitor_candidates(trainer)
-        deferred, self._defer_save_until_validation = self._defer_save_until_validation, False
+        deferred = self._defer_save_until_validation and trainer.validating
+        self._defer_save_until_validation &= not deferred
         if deferred or (self._every_n_epochs and (trainer.current_epoch + 1) % self._every_n_epochs == 0):
             self._save_topk_checkpoint(trainer, candidates)
         if trainer.dialect.always_rewrites_last or self._last_global_step_saved == trainer.global_step:
             self._save_last_checkpoint(trainer, candidates)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not (self._last_checkpoint_saved or trainer.dialect.always_rewrites_last or trainer.fast_dev_run):
+        if not (self._last_checkpoint_saved or trainer.dialect.always_rewrites_last):
             self._save_last_checkpoint(trainer, self._monitor_candidates(trainer))
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

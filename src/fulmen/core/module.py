@@ -84,11 +84,10 @@ class LightningModule(  # type: ignore[misc]
 
     # The parts of an automatic optimization step. The extra arguments are those that Lightning 1.9 passes.
 
-    def optimizer_step(
-        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None, *args: Any, **kwargs: Any
-    ) -> None:
-        """Step the optimizer with the closure, which runs the training step and the backward pass."""
-        optimizer.step(closure=args[0] if args and isinstance(optimizer_closure, int) else optimizer_closure)
+    def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        """Step the optimizer with `optimizer_closure`, which runs the training step and the backward pass."""
+        given = args[1:] if args and isinstance(args[0], int) else args
+        optimizer.step(closure=given[0] if given else kwargs.get("optimizer_closure"))
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer, optimizer_idx: int = 0) -> None:
         """Clear the gradients."""
@@ -105,13 +104,12 @@ class LightningModule(  # type: ignore[misc]
         else:
             loss.backward(*args, **kwargs)
 
-    def configure_gradient_clipping(
-        self, optimizer: Optimizer, gradient_clip_val: Any = None, gradient_clip_algorithm: Any = None, *args: Any
-    ) -> None:
-        """Clip the gradients as the Trainer's flags say."""
-        if args:
-            gradient_clip_val, gradient_clip_algorithm = gradient_clip_algorithm, args[0]
-        self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
+    def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        """Clip by `gradient_clip_val` and `gradient_clip_algorithm`, which are the Trainer's flags."""
+        if args or "optimizer_idx" in kwargs:
+            kwargs.pop("optimizer_idx", None)
+            args = args[1:] if len(args) == 3 or "gradient_clip_val" in kwargs else args
+        self.clip_gradients(optimizer, *args, **kwargs)
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any, *args: Any) -> None:
         """Step a scheduler, with the monitored value if it has one."""
@@ -329,7 +327,7 @@ class LightningModule(  # type: ignore[misc]
         return self._batch_hook("on_after_batch_transfer")(batch, dataloader_idx)
 
     def _batch_hook(self, name: str) -> Callable[..., Any]:
-        datamodule = getattr(self._trainer, "datamodule", None)
+        datamodule = getattr(self._trainer, "_batch_datamodule", None)
         return getattr(datamodule if is_overridden(name, datamodule) else self, name)
 
     # Weights

@@ -15,11 +15,9 @@ from fulmen.data.in_memory import indexed_batches
 from fulmen.data.randomness import Randomness
 from fulmen.data.reshard import remaining_batches
 from fulmen.data.samplers import index_sampler, is_map_loader, with_attributes
-from fulmen.data.sizes import sized_len
 from fulmen.data.workers import WorkerStates, has_persistent_workers, iterate
 from fulmen.utilities.apply_func import leaves
 from fulmen.utilities.rank_zero import rank_zero_only, rank_zero_warn
-from fulmen.utilities.seed import rng_state, set_rng_state
 
 Position = dict[str, Any]
 
@@ -64,22 +62,9 @@ class Stream:
         self._workers: WorkerStates | None = None
         self._last_batch: Any = None
         self._may_be_stale = False
-        self._loaded: Position | None = None
 
     def start(self) -> "Stream":
-        """Begin a pass, or take up the one that `load_state_dict` described."""
-        if self._loaded is not None:
-            state, self._loaded = self._loaded, None
-            length = sized_len(self.loader) if state["plan"] is None else len(state["plan"])
-            unfinished = state["at_start"] is not None and not state["finished"] and state["consumed"] != length
-            self.seek(state, within_pass=unfinished)
-            if not state["finished"] and not unfinished and self.consumed:
-                next(self._iterator, None)  # the `for` loop that was saved had yet to see the end
-            if state["rng"] is not None:
-                set_rng_state(state["rng"])
-            warn_inexact(self.inexact)
-            if unfinished:
-                return self
+        """Begin a pass."""
         self._may_be_stale = self.consumed > 0 and not self.finished
         self.plan = None
         self._begin()
@@ -227,21 +212,6 @@ class Stream:
         elif within_pass and position["consumed"]:
             self.inexact.append("this loader cannot be shared out anew, so samples may be skipped or repeated")
         return position
-
-    def state_dict(self) -> Position:
-        """The position, with the global generators' state."""
-        return self._loaded or {**self.complete(self.mark()), "rng": rng_state()}
-
-    def load_state_dict(self, state: Position) -> None:
-        """Have the next `start` continue from a position."""
-        self._loaded, self.inexact = state, []
-
-    def load_rank_states(self, states: list[Position], sampler_kwargs: dict[str, Any] | None) -> None:
-        """`load_state_dict`, given the states of all the ranks that saved, however many they were."""
-        kwargs, self.inexact, before = sampler_kwargs or {}, [], rng_state()
-        within_pass = not states[0]["finished"]
-        self._loaded = self.for_this_rank(states, kwargs.get("rank", 0), kwargs.get("num_replicas", 1), within_pass)
-        set_rng_state(before)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_iterator": iter(()), "_workers": None, "_last_batch": None}

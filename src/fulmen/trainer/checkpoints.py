@@ -196,7 +196,7 @@ def _resume(trainer: Trainer, checkpoint: dict[str, Any], parts: frozenset[str])
     # Programs restart the counters by editing or deleting Lightning's entries, which then overrule ours.
     lightnings = read_progress(checkpoint, trainer.dialect.nested_loop_state)
     edited = ranks and ("loops" not in checkpoint or lightnings.global_step != extras["progress"]["global_step"])
-    if not ranks or edited or "data" not in parts:
+    if not ranks or edited or "data" not in parts or resume.is_new_phase(trainer, ranks):
         own_states = (checkpoint.get("loops") or {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader")
         return resume.Resume(trainer, lightnings, None, own_states if "data" in parts else None)
     for callback in trainer.callbacks if "callbacks" in parts else ():

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from fulmen.core.module import LightningModule
 from fulmen.utilities.exceptions import MisconfigurationException, did_you_mean
-from fulmen.utilities.overrides import is_overridden, parameters_of, positional_names
+from fulmen.utilities.overrides import accepts, is_overridden, parameters_of, positional_names
 from fulmen.utilities.rank_zero import rank_zero_warn
 from fulmen.utilities.warnings import PossibleUserWarning
 
@@ -17,7 +17,7 @@ _HOOKS_OF_19 = [f"{stage}_{end}" for stage in ("training", "validation", "test")
 _PARAMETERS_OF_19 = {"optimizer_idx", "opt_idx", "hiddens", "on_tpu", "using_lbfgs"}
 # Hooks that 1.9 called with more arguments, and the most that a 2.x version can require.
 ARGUMENTS_IN_2 = {
-    "training_step": 3,
+    "training_step": 2,
     "optimizer_step": 4,
     "optimizer_zero_grad": 3,
     "backward": 1,
@@ -25,6 +25,11 @@ ARGUMENTS_IN_2 = {
     "configure_gradient_clipping": 3,
     "on_before_optimizer_step": 1,
     "on_predict_epoch_end": 0,
+}
+BATCH_HOOK_ARGUMENTS = {
+    f"on_{stage}_batch_{point}": count
+    for stage in ("train", "validation", "test", "predict")
+    for point, count in (("start", 2), ("end", 3))
 }
 
 
@@ -70,24 +75,28 @@ def _check_training(trainer: Trainer, module: LightningModule) -> None:
         rank_zero_warn(f"Validation is skipped: there is {missing}.", category=PossibleUserWarning)
 
 
-def _required(hook: Any) -> int:
-    return sum(it.default is it.empty and it.kind < it.VAR_POSITIONAL for it in parameters_of(hook))
+def has_signature_of_19(name: str, hook: Any, leading: int) -> bool:
+    """Whether a hook, after its `leading` arguments, wants one that only 1.9 passes."""
+    required = sum(it.default is it.empty and it.kind < it.VAR_POSITIONAL for it in parameters_of(hook))
+    most = ARGUMENTS_IN_2[name] if name in ARGUMENTS_IN_2 else BATCH_HOOK_ARGUMENTS[name]
+    return required > leading + most or not _PARAMETERS_OF_19.isdisjoint(positional_names(hook))
+
+
+def _is_called_by_its_class(module: Any, name: str) -> bool:
+    classes = [cls for cls in type(module).__mro__ if cls not in LightningModule.__mro__]
+    functions = [it for cls in classes for key, it in vars(cls).items() if key != name and hasattr(it, "__code__")]
+    return any(name in function.__code__.co_names for function in functions)
 
 
 def signs_of_19(trainer: Trainer) -> list[str]:
     """The hooks of the module and the callbacks that only Lightning 1.9 would call as they are written."""
     module = trainer.lightning_module
     found = [name for name in _HOOKS_OF_19 if is_overridden(name, module)]
+    if not trainer.dialect.legacy_api:  # in 2.x code, such a name may be a helper's
+        found = [it for it in found if accepts(getattr(module, it), 1) and not _is_called_by_its_class(module, it)]
     found += ["truncated_bptt_steps"] if module.truncated_bptt_steps else []
     for owner in (module, *trainer.callbacks):
-        leading = 0 if owner is module else 2
-        for name, most in ARGUMENTS_IN_2.items():
+        for name in (*ARGUMENTS_IN_2, *BATCH_HOOK_ARGUMENTS):
             if (owner is module or name.startswith("on_")) and is_overridden(name, owner):
-                hook = getattr(owner, name)
-                if _required(hook) > most + leading or _PARAMETERS_OF_19.intersection(positional_names(hook)):
-                    found.append(name)
-        for stage in ("validation", "test", "predict"):
-            for name, most in ((f"on_{stage}_batch_start", 2), (f"on_{stage}_batch_end", 3)):
-                if is_overridden(name, owner) and _required(getattr(owner, name)) > most + leading:
-                    found.append(name)
+                found += [name] * has_signature_of_19(name, getattr(owner, name), 0 if owner is module else 2)
     return found

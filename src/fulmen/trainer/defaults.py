@@ -1,8 +1,5 @@
 """The callbacks and loggers that a Trainer has without being asked, and the order of all its callbacks."""
 
-import functools
-import os
-import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,7 +10,7 @@ from fulmen.loggers.logger import DummyLogger
 from fulmen.loggers.tensorboard import TensorBoardLogger
 from fulmen.runtime.environments import SLURMEnvironment
 from fulmen.utilities.exceptions import MisconfigurationException
-from fulmen.utilities.imports import is_installed
+from fulmen.utilities.imports import entry_point_callbacks, is_installed
 from fulmen.utilities.overrides import is_overridden
 from fulmen.utilities.rank_zero import rank_zero_info
 
@@ -41,26 +38,9 @@ def make_loggers(flag: Any, root: str, fast_dev_run: Any) -> list[Any]:
     return [kind(save_dir=root, version=SLURMEnvironment.job_id())]
 
 
-@functools.cache
-def _factories(search_path: tuple[str, ...]) -> list[Any]:
-    """Scanning every installed distribution takes long, so it is done once, and only where a group is mentioned."""
-    for folder in filter(os.path.isdir, search_path):
-        for name in os.listdir(folder):
-            path = os.path.join(folder, name, "entry_points.txt")
-            if name.endswith("-info") and os.path.isfile(path):
-                with open(path, "rb") as file:
-                    if b".callbacks_factory]" in file.read():
-                        from importlib.metadata import entry_points
-
-                        found = [
-                            it for root in _FACTORY_GROUPS for it in entry_points(group=f"{root}.callbacks_factory")
-                        ]
-                        return [point.load() for point in {point.value: point for point in found}.values()]
-    return []
-
-
 def _external_callbacks() -> list[Callback]:
-    found = [callback for factory in _factories(tuple(sys.path)) for callback in as_list(factory())]
+    by_group = [entry_point_callbacks(f"{root}.callbacks_factory") for root in _FACTORY_GROUPS]
+    found = list({type(callback): callback for callbacks in by_group for callback in callbacks}.values())
     if found:
         rank_zero_info(f"Installed packages add the callbacks {', '.join(type(it).__name__ for it in found)}.")
     return found

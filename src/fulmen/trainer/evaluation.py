@@ -210,14 +210,15 @@ class EvaluationLoop(InferenceLoop):
                         with self._muted() if trainer.is_filler_step else contextlib.nullcontext():
                             self.advance(batch, batch_idx, arguments)
                 reports.end_steps(store)
-                reports.publish()
+                if not trainer.sanity_checking:
+                    reports.publish()
 
             store.loader_idx = None
             if self.listener is not None:
                 self.listener.end_epoch()
             hooks.on_all(f"on_{self.name}_epoch_end")
             reports.settle(store)
-            row = reports.publish()
+            row = {} if trainer.sanity_checking else reports.publish()
             results = [self._results(row, index if len(feeds) > 1 else None) for index in range(len(feeds))]
             if not trainer.sanity_checking:
                 self._has_run = True

@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 class Optimization:
     """Runs `training_step`, and under automatic optimization all that follows from its loss."""
 
+    # Seams for `fulmen.legacy`.
     takes_several = False  # optimizers, under automatic optimization
+    after_hooks: Any = None  # runs between `on_before_optimizer_step` and clipping
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
@@ -132,6 +134,8 @@ class Optimization:
         hooks = trainer._hooks
         trainer._strategy.precision_plugin.unscale_gradients(optimizer)
         hooks.on_all("on_before_optimizer_step", optimizer)
+        if self.after_hooks is not None:
+            self.after_hooks()
         if hooks.module.automatic_optimization:
             hooks.on(
                 hooks.module,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from fulmen.callbacks import Checkpoint, EarlyStopping, ProgressBar
@@ -47,6 +48,31 @@ def _stage(stage: RunningStage) -> Any:
             self.state.stage = stage if running else None
 
     return property(lambda self: self.state.stage is stage, assign, doc=f"Whether the {stage.value} stage is running.")
+
+
+class _Of19:
+    """A member that `fulmen.legacy` provides, and that imports it only when it is used."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, trainer: Any, owner: Any = None) -> Any:
+        if trainer is None and self.name not in ("tune", "default_attributes", "match_env_arguments"):
+            return self
+        from fulmen.legacy.members import member
+
+        return member(trainer, self.name)
+
+
+class Members19:
+    """The Trainer's members that only Lightning 1.9 has."""
+
+    tune, tuner, tuning, auto_lr_find, auto_scale_batch_size = (_Of19() for _ in range(5))
+    reset_train_dataloader, reset_val_dataloader, reset_test_dataloader = (_Of19() for _ in range(3))
+    reset_predict_dataloader, default_attributes, match_env_arguments = (_Of19() for _ in range(3))
+    track_grad_norm, move_metrics_to_cpu, resume_from_checkpoint, amp_backend = (_Of19() for _ in range(4))
+    optimizer_frequencies, data_parallel, prediction_writer_callbacks = (_Of19() for _ in range(3))
+    accumulation_scheduler = _Of19()
 
 
 class TrainerProperties:
@@ -97,6 +123,11 @@ class TrainerProperties:
     validating = _stage(RunningStage.VALIDATING)
     testing = _stage(RunningStage.TESTING)
     predicting = _stage(RunningStage.PREDICTING)
+
+    @property
+    def _accelerator_connector(self) -> Any:
+        """The little that Optuna, darts and others read from Lightning's private connector."""
+        return SimpleNamespace(strategy=self.strategy, is_distributed=hasattr(self.strategy, "set_world_ranks"))
 
     @property
     def strategy(self) -> Strategy:

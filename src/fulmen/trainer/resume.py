@@ -7,6 +7,7 @@ state, the position in the data, running metrics and any gradients that were sti
 from __future__ import annotations
 
 import dataclasses
+import os
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
 _PLAIN = (Tensor, int, float, str, bool, type(None))
 
 
-def _stored(data: Any) -> Any:
+def stored(data: Any) -> Any:
     """A copy on the host that later steps cannot change."""
     return apply_to_collection(data, Tensor, lambda tensor: tensor.detach().to("cpu", copy=True))
 
@@ -108,7 +109,7 @@ def capture(trainer: Trainer, stopping: bool = False) -> dict[str, Any]:
     elif progress.phase == BATCH_END and waiting:
         refetch = _reads(trainer, waiting, 1)
         if _reads(trainer, waiting, 0):
-            outputs = _stored(epoch_loop.outputs)
+            outputs = stored(epoch_loop.outputs)
             if not is_storable(outputs):
                 waiting, refetch, outputs = [], False, None
                 inexact.append(
@@ -134,27 +135,41 @@ def capture(trainer: Trainer, stopping: bool = False) -> dict[str, Any]:
         "waiting": waiting and [trainer._hooks.label(it) for it in waiting],
         "inexact": inexact,
         "rng": rng_state() if before is None else before["rng"],
+        "finished_with_seed": (
+            torch.initial_seed() if progress.epoch + (progress.phase == EPOCH_END) == trainer.max_epochs else None
+        ),
         "data": feed and feed.state_dict(feed.fetched - refetch),
         "data_loaded_at": fit_loop._loaded_at,
         "pass_is_fresh": fit_loop._pass_is_fresh,
         "refetch": refetch,
         "outputs": outputs,
-        "gradients": _stored(
+        "gradients": stored(
             {plain_key(name): it.to_local() if is_dtensor(it) else it for name, it in gradients.items()}
         ),
         "settings": _changed_settings(trainer),
-        "store": _stored(epoch_loop.store.state_dict()),
-        "metric_objects": _stored({name: metric_state(it) for name, it in metrics.items() if it._update_count}),
-        "reports": [_stored({key: it for key, it in values.items() if is_storable(it)}) for values in reports.all()],
+        "store": stored(epoch_loop.store.state_dict()),
+        "metric_objects": stored({name: metric_state(it) for name, it in metrics.items() if it._update_count}),
+        "reports": [stored({key: it for key, it in values.items() if is_storable(it)}) for values in reports.all()],
         "listener": listener and listener.state_dict(),
         "validation": {
-            "store": _stored(val_loop.store.state_dict()) if progress.phase == VALIDATION_END else [],
+            "store": stored(val_loop.store.state_dict()) if progress.phase == VALIDATION_END else [],
             "steps_logged": dict(val_loop.steps_logged) if before is None else before["steps_logged"],
             "loaded_at": val_loop._loaded_at if val_loaders else None,
             "has_run": val_loop._has_run,
             "running_workers": [has_persistent_workers(it) and it._iterator is not None for it in val_loaders],
         },
     }
+
+
+def is_new_phase(trainer: Trainer, ranks: list[dict[str, Any]]) -> bool:
+    """Whether a finished run is being extended under a `torch.manual_seed` of its own, which then holds.
+
+    darts trains on like this. A seed from `seed_everything` belongs to the program's start, and one that nobody set
+    has more than 32 bits; neither asks for other random numbers than the saved run would have drawn next.
+    """
+    seed, before = torch.initial_seed(), ranks[0].get("finished_with_seed")
+    is_chosen = seed < 2**32 and "PL_GLOBAL_SEED" not in os.environ
+    return trainer.world_size == 1 and is_chosen and before not in (None, seed)
 
 
 class Resume:

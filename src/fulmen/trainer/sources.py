@@ -91,13 +91,18 @@ def shown_loaders(dialect: Dialect, combined: CombinedLoader | None, training: b
 
 
 def has_transfer_hooks(trainer: Trainer) -> bool:
-    owners = (trainer.lightning_module, trainer.datamodule)
+    owners = (trainer.lightning_module, trainer._batch_datamodule)
     return any(is_overridden(name, owner) for name in _TRANSFER_HOOKS for owner in owners)
 
 
 def batch_transfer(trainer: Trainer) -> Callable[[Any, int], Any]:
     """The function that casts a batch and moves it to the device, through the user's hooks if there are any."""
-    strategy, hooks, module, datamodule = trainer.strategy, trainer._hooks, trainer.lightning_module, trainer.datamodule
+    strategy, hooks, module, datamodule = (
+        trainer.strategy,
+        trainer._hooks,
+        trainer.lightning_module,
+        trainer._batch_datamodule,
+    )
     cast, to_device, device = strategy.precision_plugin.convert_input, strategy.batch_to_device, strategy.root_device
     if not has_transfer_hooks(trainer):
         return lambda batch, loader_idx: to_device(cast(batch), device, loader_idx)

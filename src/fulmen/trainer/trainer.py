@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -30,7 +30,7 @@ from fulmen.trainer.fit_loop import FitLoop
 from fulmen.trainer.flags import LIMITS, resolve_flags, set_torch_switches, with_outside_flags
 from fulmen.trainer.prediction import PredictionLoop
 from fulmen.trainer.progress import EPOCH_START, Progress
-from fulmen.trainer.properties import TrainerProperties
+from fulmen.trainer.properties import Members19, TrainerProperties
 from fulmen.trainer.reports import Reports
 from fulmen.trainer.run import Request, compiler_for, launch
 from fulmen.trainer.states import RunningStage, TrainerFn, TrainerState, TrainerStatus
@@ -49,7 +49,7 @@ _PLAIN_FLAGS = (
 )
 
 
-class Trainer(TrainerProperties, ArgparseMethods):
+class Trainer(TrainerProperties, Members19, ArgparseMethods):
     """Runs a `LightningModule`: `fit`, `validate`, `test` and `predict`.
 
     It takes Lightning's flags, which docs/trainer.md describes, and three of its own. `compile` is True or a dict of
@@ -82,7 +82,7 @@ class Trainer(TrainerProperties, ArgparseMethods):
         devices: list[int] | str | int = "auto",
         num_nodes: int = 1,
         precision: int | str | None = None,
-        logger: Logger | list[Logger] | bool | None = None,
+        logger: Logger | Iterable[Logger] | bool | None = None,
         callbacks: list[Callback] | Callback | None = None,
         fast_dev_run: int | bool = False,
         max_epochs: int | None = None,
@@ -137,6 +137,7 @@ class Trainer(TrainerProperties, ArgparseMethods):
         self._loggers = make_loggers(flags["logger"], self.default_root_dir, fast_dev_run)
         self.profiler = resolve_profiler(profiler)
         self.datamodule: Any = None
+        self._batch_datamodule: Any = None  # the current run's, whereas `datamodule` stays for later ones
 
         self.state, self.progress = TrainerState(), Progress()
         self.should_stop = self.received_sigterm = self.is_filler_step = False
@@ -286,6 +287,7 @@ class Trainer(TrainerProperties, ArgparseMethods):
 
         self.strategy.connect(model)
         model.trainer, self._hooks.module = self, model
+        self._batch_datamodule = datamodule
         if datamodule is not None:
             self.datamodule, datamodule.trainer = datamodule, self
         for loop, given in loaders.items():
@@ -320,17 +322,3 @@ class Trainer(TrainerProperties, ArgparseMethods):
         return (
             getattr(self.strategy, "pads_evaluation", False) if self._pad_evaluation is None else self._pad_evaluation
         )
-
-    def __getattr__(self, name: str) -> Any:
-        if (
-            name.startswith("__")
-            or "_legacy_flags" not in vars(self)
-            or not (name in _MEMBERS_OF_19 or self.dialect.legacy_api)
-        ):
-            return super().__getattribute__(name)
-        from fulmen.legacy.members import member
-
-        return member(self, name)
-
-
-_MEMBERS_OF_19 = ("tune", "tuner")

@@ -1,0 +1,115 @@
+"""Command-line options from a constructor's signature, as Lightning 1.9 made them with argparse."""
+
+import argparse
+import ast
+import contextlib
+import inspect
+import os
+import types
+import typing
+from collections.abc import Callable
+from typing import Any
+
+from fulmen.legacy.flags import SIGNATURE
+from fulmen.trainer.trainer import Trainer
+
+_TRUE, _FALSE = ("y", "yes", "t", "true", "on", "1"), ("n", "no", "f", "false", "off", "0")
+
+
+def str_to_bool_or_str(val: str) -> str | bool:
+    """The truth value that a word spells, or else the word."""
+    return val.lower() in _TRUE if val.lower() in (*_TRUE, *_FALSE) else val
+
+
+def str_to_bool(val: str) -> bool:
+    """The truth value that a word spells."""
+    if not isinstance(value := str_to_bool_or_str(val), bool):
+        raise ValueError(f"{val!r} is neither true nor false.")
+    return value
+
+
+def str_to_bool_or_int(val: str) -> bool | int | str:
+    """The truth value or the whole number that a word spells, or else the word."""
+    value = str_to_bool_or_str(val)
+    return _int_or_str(value) if isinstance(value, str) else value
+
+
+def _int_or_str(text: str) -> int | str:
+    return int(text) if text.lstrip("-").isdigit() else text
+
+
+def _int_or_float(text: str) -> int | float:
+    return int(text) if text.lstrip("-").isdigit() else float(text)
+
+
+def _parameters(cls: type) -> list[inspect.Parameter]:
+    """A Trainer subclass's own arguments come on top of the Trainer's."""
+    own = inspect.signature(cls.__init__)  # type: ignore[misc]
+    with contextlib.suppress(NameError, TypeError):
+        own = inspect.signature(cls.__init__, eval_str=True)  # type: ignore[misc]
+    found = dict(SIGNATURE.parameters) if issubclass(cls, Trainer) else {}
+    found |= {} if cls.__init__ is Trainer.__init__ else own.parameters  # type: ignore[misc]
+    return [it for it in list(found.values())[1:] if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)]
+
+
+def get_init_arguments_and_types(cls: type) -> list[tuple[str, tuple[Any, ...], Any]]:
+    """Each constructor argument's name, the types that it allows, and its default."""
+
+    def allowed(annotation: Any) -> tuple[Any, ...]:
+        union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+        return typing.get_args(annotation) if union else (annotation,)
+
+    return [(it.name, allowed(it.annotation), it.default) for it in _parameters(cls)]
+
+
+def _converter(name: str, allowed: tuple[Any, ...]) -> Callable[[str], Any]:
+    if bool in allowed:
+        return str_to_bool_or_str if str in allowed else str_to_bool_or_int if int in allowed else str_to_bool
+    if name in ("gpus", "tpu_cores", "precision"):
+        return _int_or_str
+    if name == "track_grad_norm":
+        return float
+    if int in allowed and float in allowed:
+        return _int_or_float
+    return next(kind for kind in (str, int, float) if kind in allowed)
+
+
+def add_argparse_args(cls: type, parent_parser: Any, *, use_argument_group: bool = True) -> Any:
+    """Add an option for each argument that can be typed on a command line."""
+    if isinstance(parent_parser, argparse._ArgumentGroup):
+        raise RuntimeError("`add_argparse_args` makes its own group. Pass the parser itself.")
+    result = parent_parser if use_argument_group else argparse.ArgumentParser(parents=[parent_parser], add_help=False)
+    target = result.add_argument_group(cls.__qualname__) if use_argument_group else result
+    for name, allowed, default in get_init_arguments_and_types(cls):
+        if any(kind in allowed for kind in (str, int, float, bool)):
+            options: dict[str, Any] = {"nargs": "?", "const": True} if bool in allowed else {}
+            options |= {"required": True} if default is inspect.Parameter.empty else {"default": default}
+            target.add_argument(f"--{name}", type=_converter(name, allowed), help="default: %(default)s", **options)
+    return result
+
+
+def parse_argparser(cls: type, arg_parser: argparse.ArgumentParser | argparse.Namespace) -> argparse.Namespace:
+    """The parsed options, in which a switch that was given without a value is True."""
+    parsed = arg_parser.parse_args() if isinstance(arg_parser, argparse.ArgumentParser) else arg_parser
+    switches = {name for name, allowed, default in get_init_arguments_and_types(cls) if isinstance(default, bool)}
+    return argparse.Namespace(
+        **{key: key in switches or None if it is None else it for key, it in vars(parsed).items()}
+    )
+
+
+def from_argparse_args(cls: type, args: argparse.ArgumentParser | argparse.Namespace, **kwargs: Any) -> Any:
+    """An instance built from the options that its constructor knows, with `kwargs` on top."""
+    options = vars(parse_argparser(cls, args) if isinstance(args, argparse.ArgumentParser) else args)
+    return cls(**{it.name: options[it.name] for it in _parameters(cls) if it.name in options} | kwargs)
+
+
+def parse_env_variables(cls: type, template: str = "PL_%(cls_name)s_%(cls_argument)s") -> argparse.Namespace:
+    """The arguments that environment variables set."""
+    found = argparse.Namespace()
+    for parameter in _parameters(cls):
+        text = os.environ.get(template % {"cls_name": cls.__name__.upper(), "cls_argument": parameter.name.upper()})
+        if text:
+            setattr(found, parameter.name, text)
+            with contextlib.suppress(ValueError, SyntaxError):
+                setattr(found, parameter.name, ast.literal_eval(text))
+    return found

@@ -1,0 +1,149 @@
+"""The Trainer's arguments in Lightning 1.9, and their translation into today's."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from fulmen import callbacks
+from fulmen.legacy.notice import notice
+from fulmen.runtime.accelerators import find_usable_cuda_devices
+from fulmen.runtime.unsupported import refuse
+from fulmen.trainer.defaults import as_list
+from fulmen.trainer.flags import FLAGS_OF_19
+from fulmen.utilities.dialect import current_dialect
+from fulmen.utilities.exceptions import MisconfigurationException, check_choice
+from fulmen.utilities.rank_zero import rank_zero_warn
+
+if TYPE_CHECKING:
+    from fulmen.trainer.trainer import Trainer
+
+
+def _constructor(
+    self: Any,
+    logger: bool | Any = True,
+    enable_checkpointing: bool = True,
+    callbacks: Any = None,
+    default_root_dir: str | None = None,
+    gradient_clip_val: int | float | None = None,
+    gradient_clip_algorithm: str | None = None,
+    num_nodes: int = 1,
+    num_processes: int | None = None,
+    devices: list[int] | str | int | None = None,
+    gpus: list[int] | str | int | None = None,
+    auto_select_gpus: bool | None = None,
+    tpu_cores: list[int] | str | int | None = None,
+    ipus: int | None = None,
+    enable_progress_bar: bool = True,
+    overfit_batches: int | float = 0.0,
+    track_grad_norm: int | float | str = -1,
+    check_val_every_n_epoch: int | None = 1,
+    fast_dev_run: int | bool = False,
+    accumulate_grad_batches: int | dict[int, int] | None = None,
+    max_epochs: int | None = None,
+    min_epochs: int | None = None,
+    max_steps: int = -1,
+    min_steps: int | None = None,
+    max_time: str | timedelta | dict[str, int] | None = None,
+    limit_train_batches: int | float | None = None,
+    limit_val_batches: int | float | None = None,
+    limit_test_batches: int | float | None = None,
+    limit_predict_batches: int | float | None = None,
+    val_check_interval: int | float | None = None,
+    log_every_n_steps: int = 50,
+    accelerator: str | Any | None = None,
+    strategy: str | Any | None = None,
+    sync_batchnorm: bool = False,
+    precision: int | str = 32,
+    enable_model_summary: bool = True,
+    num_sanity_val_steps: int = 2,
+    resume_from_checkpoint: str | None = None,
+    profiler: str | Any | None = None,
+    benchmark: bool | None = None,
+    deterministic: bool | str | None = None,
+    reload_dataloaders_every_n_epochs: int = 0,
+    auto_lr_find: bool | str = False,
+    replace_sampler_ddp: bool = True,
+    detect_anomaly: bool = False,
+    auto_scale_batch_size: str | bool = False,
+    plugins: str | Any | None = None,
+    amp_backend: str | None = None,
+    amp_level: str | None = None,
+    move_metrics_to_cpu: bool = False,
+    multiple_trainloader_mode: str = "max_size_cycle",
+    inference_mode: bool = True,
+) -> None:
+    """Exists for its signature."""
+
+
+SIGNATURE = inspect.signature(_constructor, eval_str=True)
+DEFAULTS = {name: parameter.default for name, parameter in list(SIGNATURE.parameters.items())[1:]}
+
+
+def _hardware(old: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """`accelerator` and `devices`, from the flags that named both at once."""
+    if old["ipus"]:
+        refuse("IPU")
+    if old["amp_level"] is not None or str(old["amp_backend"]).lower() == "apex":
+        refuse("Apex")
+    check_choice("amp_backend", old["amp_backend"], (None, "native"))
+    accelerator, devices = flags.get("accelerator"), flags.get("devices")
+    for name, kind in (("tpu_cores", "tpu"), ("gpus", "cuda"), ("num_processes", "cpu")):
+        if old[name] in (None, 0, "0", "", []):
+            continue
+        if devices not in (None, "auto"):
+            rank_zero_warn(f"{name}={old[name]!r} takes the place of devices={devices!r}. Pass only one of them.")
+        accelerator, devices = kind if accelerator in (None, "auto") else accelerator, old[name]
+        break
+    else:
+        if old["gpus"] is not None and accelerator is None:  # gpus=0 asks for the CPU in either dialect
+            accelerator = "cpu"
+    if old["auto_select_gpus"] and accelerator in ("gpu", "cuda") and isinstance(devices, int):
+        devices = find_usable_cuda_devices(devices)
+    return {"accelerator": accelerator, "devices": devices}
+
+
+def _norm_order(value: Any) -> float:
+    if value != "inf" and (not isinstance(value, (int, float)) or (value <= 0 and value != -1)):
+        raise MisconfigurationException(f"track_grad_norm={value!r} must be a positive number, 'inf', or -1 for none.")
+    return math.inf if value == "inf" else float(value)
+
+
+def translate_flags(kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Today's arguments, and the 1.9 settings that have no counterpart among them."""
+    flags = {name: value for name, value in kwargs.items() if name not in FLAGS_OF_19}
+    old = {name: kwargs.get(name, DEFAULTS[name]) for name in FLAGS_OF_19}
+    flags.update(_hardware(old, flags))
+    old["track_grad_norm"] = _norm_order(old["track_grad_norm"])
+    check_choice("multiple_trainloader_mode", old["multiple_trainloader_mode"], ("max_size_cycle", "min_size"))
+    if "replace_sampler_ddp" in kwargs:
+        flags["use_distributed_sampler"] = old["replace_sampler_ddp"]
+    if "logger" in flags and flags["logger"] is None and current_dialect().legacy_api:
+        flags["logger"] = False
+    accumulate = flags.get("accumulate_grad_batches")
+    if isinstance(accumulate, Mapping):
+        schedule = callbacks.GradientAccumulationScheduler(dict(accumulate))
+        flags["callbacks"] = [*as_list(flags.get("callbacks")), schedule]
+    if accumulate is None or isinstance(accumulate, Mapping):
+        flags["accumulate_grad_batches"] = 1
+    return flags, old
+
+
+def construct(trainer: Trainer, init: Callable[..., None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Run the Trainer's constructor on arguments in 1.9's form."""
+    by_position = dict(list(SIGNATURE.bind_partial(trainer, *args).arguments.items())[1:])
+    if twice := by_position.keys() & kwargs.keys():
+        raise TypeError(f"Trainer got {sorted(twice)} both by position and by name.")
+    kwargs = by_position | kwargs
+    flags, old = translate_flags(kwargs)
+    init(trainer, **flags)
+    trainer._legacy_flags, trainer._combine_train_loaders = old, old["multiple_trainloader_mode"]
+    if trainer.dialect.legacy_api and trainer.max_epochs is None:
+        trainer.fit_loop.max_epochs = 1000 if trainer.max_steps == -1 and flags.get("max_time") is None else -1
+    signs = [name for name in FLAGS_OF_19 if kwargs.get(name, DEFAULTS[name]) != DEFAULTS[name]]
+    signs += ["positional arguments"] * bool(args)
+    signs += ["a dict for accumulate_grad_batches"] * isinstance(kwargs.get("accumulate_grad_batches"), Mapping)
+    notice(trainer, signs)

@@ -1,0 +1,87 @@
+"""The Trainer's methods and attributes that only Lightning 1.9 has. Each takes the Trainer."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+from fulmen import callbacks
+from fulmen.legacy import arguments
+from fulmen.legacy.flags import DEFAULTS
+from fulmen.legacy.notice import notice
+from fulmen.trainer.trainer import Trainer
+from fulmen.tuner.tuning import Tuner
+
+if TYPE_CHECKING:
+    from fulmen.core.module import LightningModule
+
+
+def tuner(trainer: Trainer) -> Tuner:
+    notice(trainer, ["trainer.tuner"])
+    return Tuner(trainer)
+
+
+def tune(
+    trainer: Trainer,
+    model: LightningModule,
+    train_dataloaders: Any = None,
+    val_dataloaders: Any = None,
+    dataloaders: Any = None,
+    datamodule: Any = None,
+    scale_batch_size_kwargs: dict[str, Any] | None = None,
+    lr_find_kwargs: dict[str, Any] | None = None,
+    method: Any = "fit",
+) -> dict[str, Any]:
+    """Run the searches that `auto_scale_batch_size` and `auto_lr_find` ask for, and set what they find."""
+    flags: Any = trainer
+    data = (model, train_dataloaders, val_dataloaders, dataloaders, datamodule, method)
+    result: dict[str, Any] = {}
+    if flags.auto_scale_batch_size:
+        mode = {"mode": flags.auto_scale_batch_size} if isinstance(flags.auto_scale_batch_size, str) else {}
+        result["scale_batch_size"] = tuner(trainer).scale_batch_size(*data, **mode | (scale_batch_size_kwargs or {}))
+    if flags.auto_lr_find:
+        name = flags.auto_lr_find if isinstance(flags.auto_lr_find, str) else ""
+        options: dict[str, Any] = {"update_attr": True, "attr_name": name} | (lr_find_kwargs or {})
+        result["lr_find"] = tuner(trainer).lr_find(*data, **options)
+    return result
+
+
+def _reset_dataloader(stage: str, trainer: Trainer, model: LightningModule | None = None) -> None:
+    """Ask for a stage's data again."""
+    loops: dict[str, Any] = {"train": trainer.fit_loop, "val": trainer._validation_loop, "test": trainer.test_loop}
+    loop = loops.get(stage, trainer.predict_loop)
+    if model is not None and trainer.lightning_module is None:
+        trainer.strategy.connect(model)
+        trainer._hooks.module = model
+    if loop._data_source.instance is None:
+        loop._data_source.attach(None, trainer.lightning_module, trainer.datamodule)
+    loop._combined_loader = None
+    loop.setup_data()
+
+
+def member(trainer: Trainer | None, name: str) -> Any:
+    """The value of `trainer.<name>`, or with no Trainer, of `Trainer.<name>`."""
+    if name == "default_attributes":
+        return lambda: dict(DEFAULTS)
+    if name == "match_env_arguments":
+        return functools.partial(arguments.parse_env_variables, Trainer)
+    if name == "tune" or name.startswith("reset_"):
+        function = tune if name == "tune" else functools.partial(_reset_dataloader, name.split("_")[1])
+        return function if trainer is None else functools.partial(function, trainer)
+    assert trainer is not None
+    if name == "amp_backend":
+        return "native" if "mixed" in trainer.precision_plugin.precision else None
+    if name in DEFAULTS:
+        return trainer._legacy_flags.get(name, DEFAULTS[name])
+    schedules = trainer._callbacks_of(callbacks.GradientAccumulationScheduler)
+    values = {
+        "tuner": lambda: tuner(trainer),
+        "tuning": lambda: trainer.state.stage == "tune",
+        "optimizer_frequencies": lambda: trainer.fit_loop.epoch_loop.optimization.frequencies,
+        "data_parallel": lambda: hasattr(trainer.strategy, "set_world_ranks"),
+        "prediction_writer_callbacks": lambda: trainer._callbacks_of(callbacks.BasePredictionWriter),
+        "accumulation_scheduler": lambda: (
+            schedules or [callbacks.GradientAccumulationScheduler({0: trainer.accumulate_grad_batches})]
+        )[0],
+    }
+    return values[name]()
