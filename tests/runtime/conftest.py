@@ -9,6 +9,7 @@ import time
 import pytest
 
 from fulmen import Fabric
+from fulmen.utilities.rank_zero import rank_zero_only
 
 
 @pytest.fixture
@@ -61,4 +62,5 @@ def wait_for():
 @pytest.fixture(autouse=True)
 def no_rank_is_left():
     yield
+    rank_zero_only.rank = 0
     assert not [child for child in multiprocessing.active_children() if child.name.startswith("fulmen")]

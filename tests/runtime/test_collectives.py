@@ -175,7 +175,7 @@ def test_a_barrier_against_a_backward_pass_ends_the_job(on_ranks, impatient, cap
 
 
 def test_waiting_for_a_rank_that_has_finished_is_an_error():
-    with pytest.raises(ProcessRaisedException, match="waited in barrier.*rank 0 ended without calling it"):
+    with pytest.raises(ProcessRaisedException, match=r"waited in barrier.*rank 0 ended without calling it"):
         Fabric(devices=2, strategy="ddp_fork").launch(lambda fabric: fabric.global_rank and fabric.barrier())
 
 

@@ -16,7 +16,8 @@ class _EpochListener:
 
     def __init__(self, sampler: Any) -> None:
         self.sampler, self.own_method = sampler, vars(sampler).get("set_epoch")
-        self.seen, self.chosen = 0, None
+        self.seen: Any = 0
+        self.chosen: Any = None
 
     @classmethod
     def of(cls, sampler: Any) -> "_EpochListener":

@@ -36,7 +36,7 @@ class _FabricOptimizer:
 
     def __init__(self, optimizer: Optimizer, strategy: Strategy, callbacks: list[Any] | None = None) -> None:
         vars(self).update(_optimizer=optimizer, _strategy=strategy, _callbacks=[] if callbacks is None else callbacks)
-        object.__setattr__(self, "__class__", _optimizer_class(type(optimizer)))
+        object.__setattr__(self, "__class__", _optimizer_class(type(optimizer)))  # type: ignore[arg-type]
 
     @property
     def optimizer(self) -> Optimizer:

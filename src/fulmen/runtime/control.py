@@ -59,7 +59,7 @@ class Control:
 
         # The store can outlive a job that torchrun restarts, so each job has a prefix of its own.
         prefix = self.exchange(secrets.token_hex(8), "start-up")[0]
-        self._hosted_store = dist.distributed_c10d._get_default_store()
+        self._hosted_store: Any = dist.distributed_c10d._get_default_store()
         self.store = dist.PrefixStore(f"fulmen/{prefix}", self._hosted_store.clone())
         self.watchdog = Watchdog(self.store, self.world_size, Lifelines(self.rank, self.exchange), self._record)
         self.exchange(None, "start-up")  # every rank has a record from here on

@@ -275,7 +275,8 @@ class MultiprocessingLauncher(Launcher):
         while running:
             codes = [process.exitcode for process in self._processes]
             running = None in codes
-            for inbox in wait(listening, 0.02):
+            ready: list[Any] = wait(listening, 0.02)
+            for inbox in ready:
                 listening.remove(inbox)
                 with contextlib.suppress(EOFError, OSError), inbox:
                     reports[inboxes.index(inbox)] = inbox.recv()

@@ -65,8 +65,7 @@ def resolve(
         accelerator = _take_parts(strategy, accelerator, given, precision, error)
 
     accelerator = _accelerator(accelerator, error)
-    own_devices = getattr(strategy, "_parallel_devices", None)
-    parallel_devices = own_devices or _devices(accelerator, devices)
+    parallel_devices = getattr(strategy, "_parallel_devices", None) or _devices(accelerator, devices)
     device_type = getattr(parallel_devices[0], "type", "cpu")  # a user's accelerator may list anything
     environment = given.get(ClusterEnvironment)
     if getattr(strategy, "strategy_name", None) == "dp" and device_type == "cpu":
@@ -172,6 +171,10 @@ def _take_parts(strategy: Any, accelerator: Any, given: dict[type, Any], precisi
             raise error(ValueError)(f"The {owner} has its own {kind.__name__}, and a flag gives another. Keep one.")
         if part is not None and not clash:
             given[kind] = part
+    if not reused:
+        strategy._built_with_devices = bool(getattr(strategy, "_parallel_devices", None))
+    elif isinstance(strategy, ParallelStrategy) and not strategy._built_with_devices:  # type: ignore[attr-defined]
+        strategy.parallel_devices = None
     unset = accelerator in (None, "auto")
     if strategy.accelerator is not None and unset:
         return strategy.accelerator

@@ -27,7 +27,7 @@ def postponed() -> Iterator[None]:
 
 
 def abort(reason: str, blocked: bool = False) -> NoReturn:
-    """Say why, wait a moment unless the main thread is known to be blocked, then end this process and those that it started."""
+    """Say why, give a main thread that may not be blocked a moment, then end this process and its children."""
     with _aborting:
         if reason:
             with contextlib.suppress(OSError, ValueError):

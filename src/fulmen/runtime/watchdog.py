@@ -57,8 +57,9 @@ class Record:
 
 def collective_counts(skip: Any = None) -> dict[str, int]:
     """The number of collectives issued so far in each process group, users' own included. Sends nothing."""
-    counts = {}
-    for group, name in list(dist.distributed_c10d._world.pg_names.items()):
+    counts: dict[str, int] = {}
+    names: dict[Any, Any] = dist.distributed_c10d._world.pg_names
+    for group, name in list(names.items()):
         if group is not skip:
             with contextlib.suppress(RuntimeError, AttributeError):  # only gloo and NCCL count
                 counts[name] = group._get_sequence_number_for_group()
@@ -181,7 +182,7 @@ class Watchdog:
 
     def _hear(self, farewells: list[dict[str, Any]]) -> None:
         for farewell in farewells:
-            record = self.departed[farewell["rank"]] = Record(**farewell | {"left": True})
+            record = self.departed[farewell["rank"]] = dataclasses.replace(Record(**farewell), left=True)
             if record.error and self.active and not self._stopping:
                 reason = f"Rank {self.rank} stops because rank {record.rank} failed first: {record.error}"
                 shutdown.abort(reason if self.rank == 0 or record.rank == 0 else "")

@@ -99,7 +99,7 @@ class DDPStrategy(ProcessGroupStrategy):
         if self._model_averaging_period is not None:
             from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 
-            warmup = self._ddp_comm_state.start_localSGD_iter  # type: ignore[attr-defined]
+            warmup = self._ddp_comm_state.start_localSGD_iter  # type: ignore[union-attr]
             self._averager = PeriodicModelAverager(self._model_averaging_period, warmup)
         return wrapper
 
@@ -121,7 +121,7 @@ class DDPStrategy(ProcessGroupStrategy):
             ignored = getattr(self.model, "_ddp_params_and_buffers_to_ignore", ())
             named = [*self.model.named_parameters(), *self.model.named_buffers()]
             if tensors := [tensor.detach() for name, tensor in named if name not in ignored]:
-                dist._broadcast_coalesced(dist.group.WORLD, tensors, 250 * 2**20, 0)
+                dist._broadcast_coalesced(dist.distributed_c10d._get_default_group(), tensors, 250 * 2**20, 0)
 
     def teardown(self) -> None:
         self.model, self._averager = self.lightning_module, None
@@ -187,7 +187,7 @@ class DDPStrategy(ProcessGroupStrategy):
         wrapper = self._wrapper
         parameters = [parameter for parameter in wrapper.parameters() if parameter.requires_grad]
         with self._skipped_step(parameters):
-            nothing = sum(parameter.flatten()[:0].sum().real.float() for parameter in parameters)
+            nothing: Any = sum(parameter.flatten()[:0].sum().real.float() for parameter in parameters)
             wrapper.reducer.prepare_for_backward([nothing] if wrapper.find_unused_parameters else [])
             self.precision_plugin.pre_backward(nothing, None).backward()
 
@@ -217,4 +217,4 @@ class DDPSpawnStrategy(DDPStrategy):
     strategy_name = "ddp_spawn"
 
     def __init__(self, *args: Any, start_method: str = "spawn", **kwargs: Any) -> None:
-        super().__init__(*args, start_method=start_method, **kwargs)
+        super().__init__(*args, start_method=start_method, **kwargs)  # type: ignore[misc]

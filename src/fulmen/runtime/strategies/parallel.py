@@ -317,6 +317,10 @@ class ProcessGroupStrategy(ParallelStrategy):
     def _init_process_group(self) -> None:
         device, timeout, environment = self.root_device, self._timeout or DEFAULT_TIMEOUT, self.cluster_environment
         rank, size = self.global_rank, self.world_size
+        if rank >= size:
+            raise ValueError(
+                f"The environment makes this process rank {rank}, but `devices` and `num_nodes` make only {size} ranks."
+            )
         if size == 1 and hasattr(dist, "HashStore"):
             store: Any = dist.HashStore()
         else:

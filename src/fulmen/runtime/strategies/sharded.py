@@ -116,8 +116,12 @@ class ShardedStrategy(ProcessGroupStrategy):
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._step("training_step", "train_step_context", args, kwargs)
 
+    def meet(self, key: str, obj: Any = None, timeout: float = float("inf")) -> list[Any] | None:
+        """No rank can do anything alone here, so a slow one is waited for."""
+        return super().meet(key, obj, timeout)
+
     def backward_without_loss(self) -> None:
-        if self.meet("a step without a loss", timeout=float("inf")) is None:
+        if self.meet("a step without a loss") is None:
             raise RuntimeError(
                 f"training_step returned None on rank {self.global_rank} but not on every rank. With sharded parameters"
                 " the others' backward pass needs this one: skip on all ranks, or return a loss multiplied by zero."
