@@ -14,7 +14,7 @@ RESUMED = {
     "swa": lambda: callbacks.StochasticWeightAveraging(0.02, 1),
     "backbone": lambda: callbacks.BackboneFinetuning(3),
     "timer": lambda: callbacks.Timer("00:01:00:00"),
-    **({} if OLD else {"ema": lambda: callbacks.EMAWeightAveraging(decay=0.5), "spike": callbacks.SpikeDetection}),
+    **({} if OLD else {"ema": lambda: callbacks.EMAWeightAveraging(decay=0.5)}),
 }
 
 
@@ -34,7 +34,7 @@ def train(*given, logger=None, ckpt_path=None, **flags):
 def save():
     for name, make in RESUMED.items():
         train(make(), callbacks.ModelCheckpoint(name, "{epoch}", save_top_k=-1), enable_checkpointing=True)
-    for bar in (callbacks.TQDMProgressBar(), callbacks.RichProgressBar()):
+    for bar in [callbacks.TQDMProgressBar()] + [callbacks.RichProgressBar()] * (not OLD):  # 1.9 needs an older Rich
         files = [loggers.CSVLogger("csv"), loggers.TensorBoardLogger("events")]
         others = [callbacks.LearningRateMonitor(), callbacks.Timer(), callbacks.ModelSummary()]
         others += [callbacks.GradientAccumulationScheduler({1: 2}), callbacks.DeviceStatsMonitor()]

@@ -149,8 +149,7 @@ class FolderLogger(Logger):
 
     @property
     def version(self) -> int | str:
-        if self._version is None:
-            self._version = self._get_next_version()
+        self._version = self._get_next_version() if self._version is None else self._version
         return self._version
 
     @property

@@ -59,7 +59,7 @@ class PyTorchProfiler(Profiler):
         self._sort_by_key = sort_by_key or ("cuda_time_total" if on_cuda else "cpu_time_total")
         self._record_module_names = record_module_names
         self._table_kwargs = table_kwargs or {}
-        self._profiler_kwargs = profiler_kwargs | ({"record_shapes": True} if record_shapes else {})
+        self._profiler_kwargs: dict[str, Any] = profiler_kwargs | ({"record_shapes": True} if record_shapes else {})
         self.profiler: Any = None
         self.function_events: Any = None
         self._recording_map: dict[str, Any] = {}
@@ -113,7 +113,7 @@ class PyTorchProfiler(Profiler):
             self._cleanup.enter_context(torch.cuda.profiler.profile())
             self._cleanup.enter_context(torch.autograd.profiler.emit_nvtx())
         else:
-            options = {"record_shapes": self._group_by_input_shapes, **self._profiler_kwargs}
+            options: dict[str, Any] = {"record_shapes": self._group_by_input_shapes, **self._profiler_kwargs}
             if "schedule" not in options and self._steps_ahead() >= _WAIT + _WARMUP + _ACTIVE:
                 options["schedule"] = torch.profiler.schedule(wait=_WAIT, warmup=_WARMUP, active=_ACTIVE, repeat=1)
             options["on_trace_ready"] = self._on_trace_ready

@@ -230,7 +230,7 @@ def summary_footer(total: int, trainable: int, size: float, modes: dict[str, int
         "Trainable params": get_human_readable_count(trainable),
         "Non-trainable params": get_human_readable_count(total - trainable),
         "Total params": get_human_readable_count(total),
-        "Total estimated model params size (MB)": get_formatted_model_size(size),
+        "Size of the params (MB)": get_formatted_model_size(size),
     }
     footer |= {f"Modules in {mode} mode": str(count) for mode, count in (modes or {}).items()}
     return footer | ({"Total FLOPs": get_human_readable_count(flops)} if flops else {})
