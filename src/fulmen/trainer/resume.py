@@ -128,6 +128,7 @@ def capture(trainer: Trainer, stopping: bool = False) -> dict[str, Any]:
     gradients = {name: it.grad for name, it in module.named_parameters() if keeps_gradients and it.grad is not None}
     val_loaders = [] if val_loop._combined_loader is None else val_loop._combined_loader.flattened
     reports, listener = trainer._reports, epoch_loop.listener
+    epochs_trained = progress.epoch + (progress.phase == EPOCH_END or (within_epoch and progress.is_last_batch))
     if epoch_loop.store.in_steps and trainer.training:
         reports.publish()
     return {
@@ -135,9 +136,7 @@ def capture(trainer: Trainer, stopping: bool = False) -> dict[str, Any]:
         "waiting": waiting and [trainer._hooks.label(it) for it in waiting],
         "inexact": inexact,
         "rng": rng_state() if before is None else before["rng"],
-        "finished_with_seed": (
-            torch.initial_seed() if progress.epoch + (progress.phase == EPOCH_END) == trainer.max_epochs else None
-        ),
+        "finished_with_seed": torch.initial_seed() if epochs_trained == trainer.max_epochs else None,
         "data": feed and feed.state_dict(feed.fetched - refetch),
         "data_loaded_at": fit_loop._loaded_at,
         "pass_is_fresh": fit_loop._pass_is_fresh,
@@ -223,7 +222,7 @@ class Resume:
             if fit_loop._feed is not None and trainer.dialect.iterates_on_load and not self.ranks:
                 fit_loop._feed.set_epoch(trainer.current_epoch)
                 fit_loop.begin_pass()
-                fit_loop._pass_is_fresh = self.mid_epoch or trainer.max_steps != -1
+                fit_loop._pass_is_fresh = True
             return
         loaded_at, reloads = self.state["data_loaded_at"], trainer.reload_dataloaders_every_n_epochs
         if reloads:
