@@ -89,6 +89,14 @@ def test_submodules_are_attributes_and_star_imports_work():
 
 
 @aliased
+def test_the_modules_travel_by_cloudpickle_as_ray_needs():
+    import cloudpickle
+    import lightning.pytorch as pl
+
+    assert pickle.loads(cloudpickle.dumps(lambda: pl.Trainer))() is fulmen.Trainer
+
+
+@aliased
 def test_programs_may_patch_the_modules():
     import pytorch_lightning as pl
 
@@ -151,11 +159,12 @@ def test_lightnings_loggers_control_our_output(name):
 
 
 def test_lightnings_layout_is_under_our_own_name_too():
+    from fulmen.fabric.strategies.ddp import DDPStrategy
     from fulmen.pytorch.callbacks.early_stopping import EarlyStopping
 
     assert EarlyStopping is fulmen.pytorch.callbacks.EarlyStopping is fulmen.callbacks.EarlyStopping
     assert fulmen.pytorch.Trainer is fulmen.Trainer
-    assert fulmen.fabric.strategies.DDPStrategy is fulmen.strategies.DDPStrategy
+    assert DDPStrategy is fulmen.fabric.strategies.DDPStrategy is fulmen.strategies.DDPStrategy
     assert fulmen.fabric.Fabric is fulmen.Fabric
     assert EarlyStopping.__module__.startswith("fulmen")
     assert "FULMEN_DIALECT" not in os.environ

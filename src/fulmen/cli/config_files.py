@@ -3,7 +3,6 @@
 import codecs
 import contextlib
 import re
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -71,7 +70,7 @@ def _read(name: str, local_path: str | None, fetch: Any) -> str:
         raise ConfigFileError(f"{name} is larger than {MAX_BYTES // 2**20} MiB, the limit for a config file.")
     text = re.sub(r"\r\n?", "\n", _decode(name, data))
     _check_shape(name, text)
-    if not any(isinstance(sys.modules.get(root), finder.AliasModule) for root in finder.ROOTS):
+    if not any(map(finder.is_served, finder.ROOTS)):
         text = _LIGHTNING_CLASS.sub(r"\1fulmen.pytorch.", text)  # a config written for Lightning
     return text
 

@@ -22,7 +22,7 @@ def alias(dialect: str | None = None) -> None:
     from fulmen.compat import finder
 
     for root in ROOTS:
-        if sys.modules.get(root) is not None and not isinstance(sys.modules[root], finder.AliasModule):
+        if sys.modules.get(root) is not None and not finder.is_served(root):
             raise RuntimeError(
                 f"The real `{root}` is already imported, and its classes do not mix with fulmen's. Call"
                 " `fulmen.alias()` before the first import of it, or start the program with `fulmen run`."

@@ -1,5 +1,6 @@
 """Serves Lightning's modules from the table. They hold no code: each name is fetched from fulmen on first use."""
 
+import functools
 import importlib
 import importlib.util
 import os
@@ -16,22 +17,6 @@ _renamed_modules: set[str] = set()
 _own_module_of: dict[type, str] = {}
 
 
-class AliasModule(types.ModuleType):
-    """One of Lightning's modules. Each is a package, so that a failed `from ... import` reaches the finder."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "__all__":
-            rows = paths.exports(paths.split(self.__name__) or "").values()
-            current = [row for row in rows if not row.only_in_1_9 or os.environ.get("FULMEN_DIALECT") == "1.9"]
-            return [row.name for row in current if not row.name.startswith("_")]
-        value = attribute(self.__name__, name)
-        setattr(self, name, value)
-        return value
-
-    def __dir__(self) -> list[str]:
-        return sorted({*vars(self), *self.__all__})
-
-
 class _Finder:
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if not any(f"{fullname}.".startswith(f"{root}.") for root in _served_roots):
@@ -44,10 +29,14 @@ class _Finder:
             return None
         raise ModuleNotFoundError(_lacking(*fullname.rsplit(".", 1)))
 
-    def create_module(self, spec: ModuleSpec) -> AliasModule:
-        return AliasModule(spec.name, "One of Lightning's modules, provided by fulmen.")
+    def create_module(self, spec: ModuleSpec) -> None:
+        """A plain module will do, and cloudpickle knows no other kind."""
 
-    def exec_module(self, module: AliasModule) -> None:
+    def exec_module(self, module: types.ModuleType) -> None:
+        vars(module).update(
+            __getattr__=functools.partial(_fetch, module),
+            __dir__=lambda: sorted({*vars(module), *module.__all__}),
+        )
         if module.__name__ in ROOTS:
             _rename_classes(again=True)
         if paths.split(module.__name__) == "pytorch":  # programs fetch this one from `sys.modules`
@@ -68,7 +57,7 @@ def take_over(root: str) -> None:
     """Replace the stub module that is being imported as `root`."""
     install(ROOTS if root in ROOTS else [root])
     module = sys.modules[root] = importlib.util.module_from_spec(_spec(root))
-    _finder.exec_module(module)  # type: ignore[arg-type]
+    _finder.exec_module(module)
 
 
 def attribute(module: str, name: str) -> Any:
@@ -86,7 +75,22 @@ def attribute(module: str, name: str) -> Any:
     return value
 
 
+def is_served(root: str) -> bool:
+    """Whether one of Lightning's packages is imported, and is ours."""
+    return getattr(sys.modules.get(root), "__loader__", None) is _finder
+
+
+def _fetch(module: types.ModuleType, name: str) -> Any:
+    if name == "__all__":
+        rows = paths.exports(paths.split(module.__name__) or "").values()
+        current = [row for row in rows if not row.only_in_1_9 or os.environ.get("FULMEN_DIALECT") == "1.9"]
+        return [row.name for row in current if not row.name.startswith("_")]
+    vars(module)[name] = attribute(module.__name__, name)
+    return vars(module)[name]
+
+
 def _spec(name: str) -> ModuleSpec:
+    """Every module is a package, so that a failed `from ... import` comes to the finder for an explanation."""
     return ModuleSpec(name, _finder, origin="fulmen", is_package=True)  # type: ignore[arg-type]
 
 
@@ -102,7 +106,7 @@ def _lacking(module: str, name: str) -> str:
 
 def _rename_classes(again: bool = False) -> None:
     """Give our classes Lightning's module paths, which pickles record and other packages' allow-lists expect."""
-    if not any(isinstance(sys.modules.get(root), AliasModule) for root in ROOTS):
+    if not any(map(is_served, ROOTS)):
         return
     classes = dict(_own_module_of) if again else {}
     for name in [name for name in sys.modules.copy() if name.startswith("fulmen.") and name not in _renamed_modules]:

@@ -1,17 +1,14 @@
 """Fabric: devices, precision and many processes for a training loop that you write yourself."""
 
-from typing import Any
+import functools
 
+from fulmen.compat import finder
 from fulmen.fabric.fabric import Fabric
 from fulmen.fabric.wrappers import is_wrapped
 from fulmen.utilities.seed import seed_everything
 
 __all__ = ["Fabric", "is_wrapped", "seed_everything"]
 
-
-def __getattr__(name: str) -> Any:
-    """Lightning's modules under `fabric`, such as `fabric.strategies`."""
-    from fulmen.compat import finder
-
-    finder.install([__name__])
-    return finder.attribute(__name__, name)
+# Lightning's modules under `fabric`, such as `fabric.strategies`.
+finder.install([__name__])
+__getattr__ = functools.partial(finder.attribute, __name__)
