@@ -9,6 +9,7 @@ import time
 import pytest
 
 from fulmen import Fabric
+from fulmen.runtime import shutdown, watchdog
 from fulmen.utilities.rank_zero import rank_zero_only
 
 
@@ -46,6 +47,12 @@ def script(tmp_path):
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGKILL)
             process.communicate()
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(watchdog, "PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(shutdown, "GRACE_SECONDS", 0.3)
 
 
 @pytest.fixture

@@ -11,14 +11,7 @@ import torch.distributed as dist
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from fulmen import Fabric
-from fulmen.runtime import shutdown, watchdog
 from fulmen.utilities.exceptions import SIGTERMException
-
-
-@pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr(watchdog, "PATIENCE_SECONDS", 0.3)
-    monkeypatch.setattr(shutdown, "GRACE_SECONDS", 0.3)
 
 
 def test_values_of_every_collective(on_ranks):

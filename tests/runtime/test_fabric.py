@@ -241,10 +241,10 @@ def test_nested_state_is_restored_in_place():
     saved, state = build(1), build(2)
     saved["gan"]["note"] = saved["other"] = "unused"
     fabric.save("a.ckpt", saved)
-    model, optimizer = state["gan"]["parts"]
+    (model, optimizer), config = state["gan"]["parts"], state["config"]
     assert fabric.load("a.ckpt", state) == {"other": "unused", "gan": {"note": "unused"}}
     assert state == {"gan": {"parts": [model, optimizer], "step": 1}, "epoch": 1, "config": {"seed": 1}}
-    assert same(model, Net(1)) and optimizer.param_groups[0]["momentum"] == 0.1
+    assert same(model, Net(1)) and optimizer.param_groups[0]["momentum"] == 0.1 and config == {"seed": 1}
 
     fresh = build(3) | {"epochs": 3}
     with pytest.raises(KeyError, match="Did you mean 'epoch'"):

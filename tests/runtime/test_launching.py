@@ -2,6 +2,7 @@ import json
 import os
 import signal
 import socket
+import time
 from pathlib import Path
 
 import psutil
@@ -125,6 +126,24 @@ def test_a_rank_that_fails_before_joining_ends_the_launcher(script):
     assert process.returncode == 1 and "broken on the second rank" in output and "local rank 1 exited" in output
 
 
+def test_a_rank_that_fails_but_cannot_exit_ends_the_job(script):
+    process = script("""
+        import threading, time
+        from fulmen import Fabric
+        from fulmen.runtime import shutdown
+
+        shutdown.GRACE_SECONDS = 0
+        fabric = Fabric(accelerator="cpu", devices=2)
+        fabric.launch()
+        if fabric.global_rank == 1:
+            threading.Thread(target=time.sleep, args=(600,)).start()
+            raise KeyError("the first error")
+        fabric.barrier()
+    """)
+    output, _ = process.communicate(timeout=120)
+    assert process.returncode == 1 and "rank 1 failed first: KeyError: 'the first error'" in output
+
+
 def scheduled(variables, job):
     """Runs a job in forked processes that have only what a scheduler would give them."""
 
@@ -169,7 +188,7 @@ def test_ranks_that_a_scheduler_started(kind, monkeypatch):
 def test_the_programs_own_process_groups_are_used():
     def job():
         sums = []
-        for port in ports:
+        for _ in range(2):
             dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=int(os.environ["ID"]), world_size=2)
             fabric = Fabric(accelerator="cpu", devices=2)
             fabric.launch()
@@ -177,7 +196,8 @@ def test_the_programs_own_process_groups_are_used():
             with pytest.raises(RuntimeError, match="make 3 ranks"):
                 Fabric(accelerator="cpu", devices=3).launch()
             dist.destroy_process_group()
+            time.sleep(0.3 * int(os.environ["ID"]))  # torch needs the first rank's old store gone by then
         return sums
 
-    ports = find_free_network_port(), find_free_network_port()
+    port = find_free_network_port()
     assert scheduled({"ID": "{rank}"}, job) == [[3, 3]] * 2

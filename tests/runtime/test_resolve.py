@@ -192,6 +192,12 @@ def test_slurm(monkeypatch):
     assert not SLURMEnvironment.detect()
 
 
+def test_several_machines_need_a_place_to_meet(monkeypatch):
+    monkeypatch.delenv("MASTER_PORT", raising=False)
+    with pytest.raises(ValueError, match="MASTER_PORT"):
+        Fabric(num_nodes=2).launch()
+
+
 def test_kubeflow_and_torchrun():
     os.environ.update(WORLD_SIZE="3", RANK="2", MASTER_ADDR="trainer-0", MASTER_PORT="23456")
     assert ranks(resolve(num_nodes=3, plugins=KubeflowEnvironment())) == (2, 0, 2, 3)

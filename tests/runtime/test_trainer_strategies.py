@@ -10,11 +10,11 @@ from torch.distributed.fsdp.wrap import wrap
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from torch.multiprocessing import ProcessRaisedException
+from torch.multiprocessing.spawn import ProcessException, ProcessRaisedException
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import fulmen as L
-from fulmen.callbacks import ModelCheckpoint
+from fulmen.callbacks import LambdaCallback, ModelCheckpoint
 from fulmen.plugins import MixedPrecision, Precision
 from fulmen.strategies import DataParallelStrategy, DDPStrategy, FSDPStrategy, ModelParallelStrategy
 
@@ -144,7 +144,7 @@ def test_the_caller_of_a_fork_gets_the_results():
     trainer = fit(module := Regressor(), 2, strategy="ddp_fork")
     fit(alone := Regressor())
     torch.testing.assert_close(weights(module), weights(alone))
-    assert pickle.loads(pickle.dumps(trainer)).global_step == 6
+    assert pickle.loads(pickle.dumps(trainer)).global_step == 6 and trainer.world_size == 2
 
 
 class Skipping(Regressor):
@@ -175,6 +175,18 @@ def test_a_step_without_a_loss_adds_no_gradient(on_ranks):
     torch.testing.assert_close(on_ranks(run)[1], [weights(alone)] * 3)
     with pytest.raises(ProcessRaisedException, match="returned None on rank 1"):
         on_ranks(lambda _: fit(Skipping([1]), 2, strategy="fsdp") and None)
+
+
+def test_an_error_is_shown_even_if_its_handler_gets_stuck(impatient, capfd):
+    class Failing(Regressor):
+        def training_step(self, batch, batch_idx):
+            assert self.global_rank == 0, "the first error"
+            return self.loss(batch)
+
+    waiting = LambdaCallback(on_exception=lambda trainer, *_: trainer.strategy.barrier())
+    with pytest.raises(ProcessException):
+        fit(Failing(), 2, strategy="ddp_fork", callbacks=[waiting])
+    assert "after it failed with AssertionError: the first error" in capfd.readouterr().err
 
 
 def test_unused_parameters_name_the_fix():

@@ -373,7 +373,7 @@ class Fabric:
             raise TypeError(f"filter={filter!r} must map keys of the state to functions `(name, value) -> bool`.")
         for key in filter or ():
             check_choice("A key of filter", key, state, ValueError)
-        state = collect_state(state, self._savable)
+        state = collect_state(dict(state), self._savable)
         if "state" in inspect.signature(self._strategy.save_checkpoint).parameters:
             self._strategy.save_checkpoint(path=path, state=state, filter=filter)
         else:
@@ -407,7 +407,7 @@ class Fabric:
                 return obj
             return unwrap(obj)
 
-        originals = collect_state(state, loadable)
+        originals = collect_state(dict(state or {}), loadable)
         rest = self._load(path, weights_only, **({} if state is None else {"state": originals, "strict": strict}))
         restore_state(state, originals, lambda *_: None)  # plain values were restored in the copy
         resume_together(loaders)

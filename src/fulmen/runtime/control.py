@@ -46,6 +46,7 @@ class Control:
     def __init__(self, timeout: timedelta | None) -> None:
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self.calls, self.meetings_held = 0, 0
+        self.error: str | None = None  # what has ended this rank's run, if it is still dealing with that
         self._waiting: str | None = None
         self._meeting: str | None = None
         self._visits: tuple[str, Counter[str]] = "", Counter()
@@ -59,11 +60,18 @@ class Control:
 
         # The store can outlive a job that torchrun restarts, so each job has a prefix of its own.
         prefix = self.exchange(secrets.token_hex(8), "start-up")[0]
-        self._hosted_store: Any = dist.distributed_c10d._get_default_store()
-        self.store = dist.PrefixStore(f"fulmen/{prefix}", self._hosted_store.clone())
+        store: Any = dist.distributed_c10d._get_default_store()
+        self.store = dist.PrefixStore(f"fulmen/{prefix}", store.clone())
         self.watchdog = Watchdog(self.store, self.world_size, Lifelines(self.rank, self.exchange), self._record)
         self.exchange(None, "start-up")  # every rank has a record from here on
         shutdown.at_exit(lambda: self.watchdog.leave(shutdown.fatal_error()), priority=30)
+        shutdown.at_failure(self.watchdog.leave)
+        # If the program destroys its groups, the store has to last until the other ranks know, and no longer.
+        weakref.finalize(self._group(), self._close, store).atexit = False
+
+    def _close(self, store: Any) -> None:
+        if self._pid == os.getpid():
+            self.watchdog.leave()
 
     @classmethod
     def current(cls) -> "Control | None":
@@ -86,7 +94,7 @@ class Control:
     def _record(self) -> Record | None:
         if not self._is_open():
             return None
-        record = Record(self.rank, self.calls, {}, self._waiting, self._meeting)
+        record = Record(self.rank, self.calls, {}, self._waiting, self._meeting, error=self.error)
         for name, count in collective_counts(self._group()).items():
             record.counts[name] = count - self._baseline.get(name, 0)
         return record

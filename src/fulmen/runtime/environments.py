@@ -11,6 +11,8 @@ import sys
 from abc import ABC, abstractmethod
 from typing import Any
 
+import torch
+
 from fulmen.utilities.imports import is_installed, require
 from fulmen.utilities.rank_zero import log, rank_zero_warn
 from fulmen.utilities.warnings import PossibleUserWarning
@@ -121,6 +123,14 @@ class LightningEnvironment(ClusterEnvironment):
 
     def node_rank(self) -> int:
         return int(os.environ.get("NODE_RANK", os.environ.get("GROUP_RANK", 0)))
+
+    def validate_settings(self, num_devices: int, num_nodes: int) -> None:
+        chooses_port = type(self).main_port is LightningEnvironment.main_port and "MASTER_PORT" not in os.environ
+        if num_nodes > 1 and chooses_port and not torch.distributed.is_initialized():
+            raise ValueError(
+                f"num_nodes={num_nodes}, but the machines have no place to meet. Set MASTER_ADDR and MASTER_PORT alike "
+                "on all of them, and NODE_RANK on each."
+            )
 
 
 class _Scheduled(ClusterEnvironment):

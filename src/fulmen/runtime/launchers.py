@@ -202,8 +202,9 @@ class MultiprocessingLauncher(Launcher):
         strategy, forks = self._strategy, self._start_method == "fork"
         strategy.release_lone_group()
         self._check_can_start()
-        if type(strategy.cluster_environment) is LightningEnvironment:
-            strategy.cluster_environment = LightningEnvironment()  # a fresh port for each launch
+        strategy.cluster_environment.validate_settings(strategy.num_processes, strategy.num_nodes)
+        if isinstance(strategy.cluster_environment, LightningEnvironment):
+            strategy.cluster_environment._main_port = -1  # the last launch's port may have been taken since
         variables = dict(os.environ) | _meeting_place(strategy.cluster_environment)
         job = (function, args, kwargs, None if forks else _settings())
         context: Any = multiprocessing.get_context(self._start_method)

@@ -49,11 +49,28 @@ def at_exit(function: Callable[[], None], priority: int) -> None:
     Finalize(None, function, exitpriority=priority)
 
 
+def at_failure(function: Callable[[str], None]) -> None:
+    """Call a function if an exception ends the program, before Python waits for threads that may never finish."""
+    process = os.getpid()
+
+    def call() -> None:
+        if os.getpid() == process and (error := fatal_error()):
+            function(error)
+
+    with contextlib.suppress(RuntimeError):  # the main thread has finished already
+        threading._register_atexit(call)  # type: ignore[attr-defined]
+
+
+def one_line(error: BaseException) -> str:
+    """An exception's type and the start of its message."""
+    return f"{type(error).__name__}: {error}".splitlines()[0][:500]
+
+
 def fatal_error() -> str | None:
     """While the process exits: the exception that is ending it, in one line."""
     for error in (sys.exc_info()[1], getattr(sys, "last_value", None)):
         if error is not None and not isinstance(error, SystemExit):
-            return f"{type(error).__name__}: {error}".splitlines()[0][:500]
+            return one_line(error)
     return None
 
 

@@ -68,7 +68,7 @@ def holds_stateful(value: Any) -> bool:
     """Whether a stateful object sits anywhere in nested dicts, lists and tuples."""
     if is_stateful(value):
         return True
-    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, (list, tuple)) else ()
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
     return any(map(holds_stateful, items))
 
 
@@ -104,10 +104,20 @@ def restore_state(state: Any, saved: Any, restore: Callable[[Any, Any], Any]) ->
             if rest := restore_state(state[key], saved[key], restore):
                 unused[key] = rest
         elif not isinstance(state, tuple):
-            state[key] = saved[key]
+            state[key] = _overwritten(state[key], saved[key])
         else:
             rank_zero_warn(f"Item {key} of a tuple in the state cannot be overwritten. Use a list to restore it.")
     return unused
+
+
+def _overwritten(old: Any, new: Any) -> Any:
+    """`new`, but in the dicts of `old`, which the program may hold on to."""
+    if old is new or not isinstance(old, dict) or not isinstance(new, dict):
+        return new
+    items = {key: _overwritten(old.get(key), value) for key, value in new.items()}
+    old.clear()
+    old.update(items)
+    return old
 
 
 def _keys(container: Any) -> Any:

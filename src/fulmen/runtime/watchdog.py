@@ -6,10 +6,10 @@ waited for. While the job makes progress it writes nothing.
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import sys
-import sysconfig
 import threading
 import time
 from collections.abc import Callable
@@ -27,7 +27,7 @@ PATIENCE_SECONDS = 4.0  # without a new collective, before a rank looks at what 
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "reduce", "scatter")
 _BACKWARD = "the gradient exchange of backward()"
 
@@ -52,7 +52,8 @@ class Record:
 
     def __str__(self) -> str:
         doing = "has reached the end of the program" if self.left else f"waits in {self.blocked or self.waiting}"
-        return f"rank {self.rank} {doing}{self.where and ', at '}{self.where}"
+        cause = f", after it failed with {self.error}" if self.error else ""
+        return f"rank {self.rank} {doing}{self.where and ', at '}{self.where}{cause}"
 
 
 def collective_counts(skip: Any = None) -> dict[str, int]:
@@ -78,15 +79,17 @@ def users_line(frame: FrameType | None) -> str:
 
 
 def _blocking_call(frame: FrameType | None) -> str | None:
-    """The collective that a stack's innermost frame waits for, if it is one of torch's."""
-    if frame is None or not frame.f_code.co_filename.startswith(_TORCH):
-        return None
-    file, name = frame.f_code.co_filename[len(_TORCH) :].replace(os.sep, "/"), frame.f_code.co_name
-    if file == "distributed/distributed_c10d.py" and name.startswith(_COLLECTIVES):
-        return f"torch.distributed.{name}()"
-    if file.startswith("autograd/") and "backward" in name:
-        return _BACKWARD
-    return "the forward of the distributed module" if "distributed" in file and "c10d" not in file else None
+    """The collective that a stack waits for, if its innermost frames are torch's and look like one."""
+    while frame is not None and frame.f_code.co_filename.startswith(_TORCH):
+        file, name = frame.f_code.co_filename[len(_TORCH) :].replace(os.sep, "/"), frame.f_code.co_name
+        if file == "distributed/distributed_c10d.py":
+            return f"torch.distributed.{name}()" if name.startswith(_COLLECTIVES) else None
+        if file.startswith("autograd/") and "backward" in name:
+            return _BACKWARD
+        if "distributed" in file:
+            return "a collective of a distributed module or tensor"
+        frame = frame.f_back
+    return None
 
 
 def find_disagreement(records: list[Record], world_size: int) -> list[Record]:
@@ -101,12 +104,12 @@ def find_disagreement(records: list[Record], world_size: int) -> list[Record]:
                 return [one, other]
     # With every rank stuck in one of torch's collectives, different ones prove it. A backward may only be slow.
     raw = [record for record in records if str(record.blocked).startswith("torch.")]
-    backward = [record for record in records if record.blocked == _BACKWARD]
-    comparable = len({(record.calls, *record.counts) for record in records}) == 1
-    if raw and comparable and len(raw) + len(backward) == world_size:
-        kinds = {record.blocked: record for record in raw + [r for r in backward if not raw[0].is_ahead_of(r)]}
-        if len(kinds) > 1:
-            return list(kinds.values())
+    stuck = raw + [record for record in records if record.blocked == _BACKWARD]
+    if len(stuck) == world_size and len({(record.calls, *record.counts) for record in records}) == 1:
+        for one, other in itertools.product(raw, stuck):
+            as_far = not one.is_ahead_of(other) if other.blocked == _BACKWARD else one.counts == other.counts
+            if as_far and one.blocked != other.blocked:
+                return [one, other]
     return []
 
 

@@ -78,7 +78,7 @@ def pl_worker_init_function(worker_id: int, rank: int | None = None) -> None:
         random.seed(for_python[0] << 64 | for_python[1])
         return
     # MurmurHash3's finaliser and then a linear congruential generator give the seeds that Lightning 2 is seen to set.
-    mixed = (base_seed << 32 | worker_id << 16 | rank) % 2**64
+    mixed = base_seed << 32 | worker_id << 16 | rank
     for multiplier in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):
         mixed = (mixed ^ mixed >> 33) * multiplier % 2**64
     words = [mixed ^ mixed >> 33]

@@ -32,6 +32,7 @@ class DDPStrategy(ProcessGroupStrategy):
     """
 
     strategy_name = "ddp"
+    _synced_layers = False
 
     def __init__(
         self,
@@ -125,7 +126,7 @@ class DDPStrategy(ProcessGroupStrategy):
 
     def teardown(self) -> None:
         self.model, self._averager = self.lightning_module, None
-        if getattr(self, "_synced_layers", False):
+        if self._synced_layers:
             self.model, self._synced_layers = self._layer_sync.revert(self.model), False
         super().teardown()
 

@@ -124,6 +124,11 @@ class ParallelStrategy(Strategy):
             self._open_control()
         super().setup(trainer)
 
+    def on_exception(self, exception: BaseException) -> None:
+        # The program may yet catch it. If this rank gets stuck instead, the watchdog's message names the cause.
+        if control := self._control:
+            control.error = shutdown.one_line(exception)
+
     def teardown(self) -> None:
         if control := self._control:
             control.watchdog.active = False
@@ -141,6 +146,7 @@ class ParallelStrategy(Strategy):
         if self.world_size > 1 and _in_process_group():
             control = Control.open(timeout)
             control.exchange(None, "the start of a run")
+            control.error = None
             control.watchdog.active, control.watchdog.watched_thread = True, threading.get_ident()
             self.flags.connect(control.watchdog, f"flags/{control.calls}")
 
