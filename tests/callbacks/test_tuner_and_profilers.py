@@ -70,6 +70,20 @@ def test_a_search_inside_a_fit_returns_to_where_it_was():
     assert_same_weights(searched.lightning_module, fitted(max_epochs=3).lightning_module)
 
 
+class RateToFile(Net):
+    def on_train_end(self):
+        Path(f"rate{self.global_rank}").write_text(f"{self.lr} {self.head.weight.tolist()}")
+
+
+def test_all_ranks_take_the_same_rate():
+    finder, flags = callbacks.LearningRateFinder(1e-3, 100, 40), {"strategy": "ddp_fork", "accelerator": "cpu"}
+    fitted(finder, callbacks.TQDMProgressBar(), model=RateToFile(480), devices=2, max_epochs=1, **flags)
+    assert Path("rate0").read_text() == Path("rate1").read_text()
+    assert not Path("rate0").read_text().startswith("0.05 ")
+    with pytest.raises(MisconfigurationException, match="LearningRateFinder"):
+        Tuner(trainer_with(devices=2, **flags)).lr_find(Net())
+
+
 def test_a_failed_search_restores_the_model_and_trainer():
     class Failing(Net):
         def on_train_batch_start(self, batch, batch_idx):

@@ -49,7 +49,7 @@ class BaseFinetuning(Callback):
         """Freeze layers, before the optimizers are made."""
         raise NotImplementedError(f"{type(self).__name__} must define `freeze_before_training`.")
 
-    def finetune_function(self, pl_module: LightningModule, epoch: int, optimizer: Optimizer) -> None:
+    def finetune_function(self, pl_module: LightningModule, epoch: int, optimizer: Optimizer, opt_idx: int = 0) -> None:
         """Thaw layers. Called for each optimizer as an epoch starts; may take the optimizer's index as well."""
         raise NotImplementedError(f"{type(self).__name__} must define `finetune_function`.")
 

@@ -41,6 +41,7 @@ class ModelPruning(Callback):
     """
 
     PARAMETER_NAMES = ("weight", "bias")
+    _load_hook: Any = None
 
     def __init__(
         self,
@@ -69,7 +70,6 @@ class ModelPruning(Callback):
         self._verbose = verbose
         self._prune_on_train_epoch_end = prune_on_train_epoch_end
         self._original_layers: dict[int, nn.Module] = {}
-        self._load_hook: Any = None
         for name in self._parameter_names:
             check_choice("parameter_names", name, self.PARAMETER_NAMES)
         check_choice("verbose", verbose, (0, 1, 2))

@@ -104,6 +104,11 @@ class SpikeDetection(Callback):
         fabric.strategy.barrier()  # no rank may end the job before the file is there
         raise TrainingSpikeException(batch_idx)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "running_mean" in state:  # pickled by Lightning, whose window is a torchmetrics object
+            self._recent = deque(maxlen=vars(self).pop("running_mean").window)
+
     def state_dict(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in ("last_val", "mode", "warmup", "atol", "rtol", "bad_batches")}
         path = self.exclude_batches_path and os.fspath(self.exclude_batches_path)

@@ -28,6 +28,8 @@ class StochasticWeightAveraging(Callback):
     The model ends with the average. If it has batch norm, one more epoch of forward passes renews the statistics.
     """
 
+    _accumulate_grad_batches: int | None = None  # the Trainer's own, while the statistics are renewed
+
     def __init__(
         self,
         swa_lrs: float | list[float],
@@ -63,7 +65,6 @@ class StochasticWeightAveraging(Callback):
         self._init_n_averaged = 0
         self._latest_update_epoch = -1
         self._max_epochs = 0
-        self._accumulate_grad_batches: int | None = None
 
     @property
     def swa_start(self) -> int:

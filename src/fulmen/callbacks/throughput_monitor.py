@@ -39,12 +39,12 @@ class ThroughputMonitor(Callback):
         self.kwargs = kwargs | {"window_size": window_size, "separator": separator}
         self.available_flops: float | None = None
         self._throughputs: dict[str, Throughput] = {}
-        self._totals: dict[str, Counter[str]] = {}
         self._t0s: dict[str, float] = {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         options = meter_options(trainer.strategy, self.kwargs)
         self.available_flops = options["available_flops"]
+        self._totals: dict[str, Counter[str]] = {}
         self._throughputs = {name: Throughput(**options) for name in ("train", "validate", "test", "predict")}
 
     def _start(self, stage: str) -> None:

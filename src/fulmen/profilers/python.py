@@ -8,6 +8,7 @@ import os
 import re
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from fulmen.profilers.profiler import Profiler
@@ -57,6 +58,8 @@ class AdvancedProfiler(Profiler):
     `dump_stats` also writes one `.prof` file per action.
     """
 
+    _running: Sequence[str] = ()
+
     def __init__(
         self,
         dirpath: str | os.PathLike | None = None,
@@ -68,7 +71,6 @@ class AdvancedProfiler(Profiler):
         self.line_count_restriction = line_count_restriction
         self.dump_stats = dump_stats
         self.profiled_actions: dict[str, Any] = {}
-        self._running: list[str] = []
 
     def start(self, action_name: str) -> None:
         import cProfile

@@ -72,6 +72,11 @@ class Tuner:
             raise MisconfigurationException(f"With `method={method!r}`, pass the data as {right}.")
         if any(isinstance(callback, type(finder)) for callback in trainer.callbacks):
             raise ValueError(f"The Trainer has a {type(finder).__name__} already: use that or the Tuner, not both.")
+        if getattr(trainer.strategy.launcher, "returns_results", False):
+            raise MisconfigurationException(
+                "A search in spawned or forked processes cannot hand its result back. Tune on one device or with"
+                f" `strategy='ddp'`, or add a {type(finder).__name__} to the Trainer's callbacks."
+            )
         finder._early_exit = True
         trainer.callbacks = [finder, *trainer.callbacks]
         modes = {} if fitting else {module: module.training for module in model.modules()}
