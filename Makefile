@@ -4,7 +4,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 PYTEST_ARGS ?= -q
 
-.PHONY: demo test lint format test-peers test-integrations test-clients clean
+.PHONY: demo test lint format test-peers test-integrations test-clients test-xla bench clean
 
 demo: .venv/demo.stamp
 	.venv/bin/python examples/digits.py
@@ -30,6 +30,16 @@ test-integrations: .venv-integrations/integrations.stamp
 test-clients: .venv-clients/clients.stamp
 	FULMEN_CLIENTS_19=$(CURDIR)/.venv-clients/lightning-1.9 .venv-clients/bin/python -m pytest tests/clients $(PYTEST_ARGS)
 
+# torch_xla works with one torch only, which is also the oldest that we support, so the core tests run there too.
+# The variables keep torch_xla on its CPU client and away from the cloud's metadata server.
+test-xla: .venv-xla/xla.stamp
+	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python -m pytest tests/xla $(PYTEST_ARGS)
+	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python -m pytest $(PYTEST_ARGS)
+
+bench: .venv-bench/bench.stamp
+	.venv-bench/bin/python benchmarks/compare.py
+	.venv-bench/bin/python benchmarks/scaling.py
+
 clean:
 	rm -rf .venv .venv-* .mypy_cache .pytest_cache .ruff_cache .hypothesis
 
@@ -48,4 +58,9 @@ clean:
 	$(@D)/bin/pip install --quiet '$(TORCH)' --requirement tests/clients/requirements.txt --editable .
 	$(@D)/bin/pip install --quiet --upgrade --no-deps --ignore-requires-python --target $(@D)/lightning-1.9 \
 		--requirement tests/clients/requirements-1.9.txt
+	touch $@
+
+.venv-xla/xla.stamp: pyproject.toml
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check torch==2.9.0 torch-xla==2.9.0 --editable '.[test]'
 	touch $@

@@ -205,12 +205,14 @@ def test_the_first_failure_ends_the_job_and_is_the_one_reported(on_ranks, impati
 
 
 def test_sigterm_is_forwarded_and_no_rank_is_cut_short(on_ranks, impatient):
+    launcher = os.getpid()
+
     def run(fabric):
         received = []
         signal.signal(signal.SIGTERM, lambda *_: received.append(True))
         fabric.barrier()
         if fabric.global_rank == 0:
-            os.kill(os.getppid(), signal.SIGTERM)
+            os.kill(launcher, signal.SIGTERM)
         while not received:
             time.sleep(0.01)
         if fabric.global_rank == 0:
