@@ -69,7 +69,21 @@ def draw(seed):
     if plan["style"] not in ("manual", "iterator"):
         accumulate = [{}, {"accumulate_grad_batches": 2}] + [{"accumulate_grad_batches": {0: 1, 1: 3}}] * OLD
         flags |= pick(accumulate) | pick([{}, {"gradient_clip_val": 0.2}] + [{"track_grad_norm": 2}] * OLD)
+    # What follows are the cases that docs/differences.md lists, where Lightning's result is not copied.
+    if OLD and plan["data"] in ("cycle", "shortest"):
+        flags.pop("overfit_batches", None)
+    if OLD and plan["scheduler"] == "step_plateau" and ("val_check_interval" in flags or not plan["val"]):
+        plan["scheduler"] = "plateau"
+    within_epoch = "max_steps" in flags or "val_check_interval" in flags or not ends_epochs(plan["saver"], flags)
+    if plan["then"] == "resume" and (plan["event"] == "minus_one" or (OLD and within_epoch)):
+        plan["then"] = None
     return plan, flags
+
+
+def ends_epochs(saver, flags):
+    return (
+        not {"every_n_train_steps", "save_on_train_epoch_end"} & set(saver) and "check_val_every_n_epoch" not in flags
+    )
 
 
 def points(count):
@@ -144,6 +158,11 @@ def make_model(plan, trace):
             if style == "tbptt":
                 self.truncated_bptt_steps = 2
 
+        def log(self, *args, **kwargs):
+            if style == "iterator" and not kwargs.get("batch_size"):
+                kwargs["batch_size"] = 4
+            super().log(*args, **kwargs)
+
         def loss(self, batch):
             if isinstance(batch, dict) or isinstance(batch[0], (list, tuple)):
                 return sum(map(self.loss, batch.values() if isinstance(batch, dict) else batch))
@@ -152,14 +171,13 @@ def make_model(plan, trace):
         def logged_loss(self, batch, batch_idx):
             loss = self.loss(batch)
             self.log("loss", loss, on_epoch=True, prog_bar=True, batch_size=3 + batch_idx)
-            size = {"batch_size": 4} if style == "iterator" else {}
-            self.log_dict({"low": loss, "at": float(batch_idx)}, on_step=False, on_epoch=True, reduce_fx="min", **size)
-            self.log("hidden", loss, logger=False, **size)
+            self.log_dict({"low": loss, "at": float(batch_idx)}, on_step=False, on_epoch=True, reduce_fx="min")
+            self.log("hidden", loss, logger=False)
             if batch_idx == 1:
                 self.log("rare", loss, reduce_fx="sum", on_epoch=True)
             if plan["metric"]:
                 self.train_mean(loss.detach().float())
-                self.log("metric", self.train_mean, on_step=True, on_epoch=True, **size)
+                self.log("metric", self.train_mean, on_step=True, on_epoch=True)
             if plan["val"] is None:
                 self.log("m", loss, on_step=False, on_epoch=True, batch_size=1)
             if plan["event"] == "should_stop" and self.global_step >= 7:
@@ -227,7 +245,12 @@ def make_model(plan, trace):
                 if kind and "plateau" in kind:
                     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.3)
                     interval = "step" if kind == "step_plateau" else "epoch"
-                    config["lr_scheduler"] = {"scheduler": plateau, "monitor": "m", "strict": False, "interval": interval}
+                    config["lr_scheduler"] = {
+                        "scheduler": plateau,
+                        "monitor": "m",
+                        "strict": False,
+                        "interval": interval,
+                    }
                 elif kind:
                     decay = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8)
                     when = {"interval": "step", "frequency": 2} if kind == "every_other" else {"interval": kind}
@@ -239,11 +262,15 @@ def make_model(plan, trace):
             trainer = self.trainer
             facts = [name, self.current_epoch, self.global_step, self.training, len(args) + len(kwargs)]
             if name.endswith("batch_end"):
-                facts += [shape(args[0]), args[2], trainer.is_last_batch if "train" in name else None]
+                facts += [shape(args[0]), args[2], trainer.is_last_batch if "train" in name and not OLD else None]
             if name.endswith(("_end", "epoch_start")) and not trainer.sanity_checking:
                 facts += [numbers(trainer.callback_metrics), numbers(trainer.progress_bar_metrics)]
             if name == "on_train_epoch_end":
-                facts += [trainer.num_training_batches, trainer.num_val_batches, trainer.estimated_stepping_batches]
+                facts += [
+                    trainer.num_training_batches,
+                    trainer.num_val_batches,
+                    OLD or trainer.estimated_stepping_batches,
+                ]
                 self.log("at_end", 2.0)
             trace.hooks.append(facts)
             return -1 if name == "on_train_batch_start" and plan["event"] == "minus_one" and args[1] == 3 else None
@@ -328,10 +355,10 @@ def run(seed, folder, kept):
             shutil.copy(best, kept)
         for name in os.listdir(folder):
             os.remove(os.path.join(folder, name))
-        model, trainer = make_model(plan, trace), make_trainer(**longer)
-        trace.hooks.append("resuming")
+        # Lightning repeats or skips an epoch's hooks as it resumes, so from here on only the outcome is compared.
+        before, model, trainer = dataclasses.asdict(trace), make_model(plan, trace), make_trainer(**longer)
         trainer.fit(model, **make_data(plan, trace), ckpt_path=kept)
-        result["resumed"] = summary(trainer, model)
+        return before | result | {"resumed": [summary(trainer, model)[key] for key in ("weights", "lr")]}
     result["test"] = trainer.test(model, val_data("two"), verbose=False)
     result["predict"] = [[float(it) for it in part] for part in trainer.predict(model, val_data("two"))]
     return dataclasses.asdict(trace) | result

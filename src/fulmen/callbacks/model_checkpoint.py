@@ -202,7 +202,9 @@ class ModelCheckpoint(Checkpoint):
     def _should_save_on_train_epoch_end(self, trainer: Trainer) -> bool:
         if self._save_on_train_epoch_end is not None:
             return self._save_on_train_epoch_end
-        once_per_epoch = trainer.val_check_interval == 1.0 or not sum(trainer.num_val_batches)
+        # A rank with no share of the validation data still takes part in it.
+        validates = sum(trainer.num_val_batches) or trainer.fit_loop.epoch_loop.val_loop._has_run
+        once_per_epoch = trainer.val_check_interval == 1.0 or not validates
         return once_per_epoch and trainer.check_val_every_n_epoch == 1
 
     # What to keep

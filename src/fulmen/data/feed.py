@@ -188,7 +188,7 @@ class ResumableFeed(Feed):
             self.inexact += stream.inexact
         self.fetched = self._pulled = state["fetched"]
         self.length = state["length"] or self._full_length
-        if len(states) != world and all(stream.plan is not None for stream in self.streams):
+        if all(stream.plan is not None and not stream.consumed for stream in self.streams):
             lengths = [len(stream.plan or ()) for stream in self.streams]
             self.length = self.fetched + (min if self.combined.mode == "min_size" else max)(lengths)
         self._seeking = True

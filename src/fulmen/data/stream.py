@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader
 
 from fulmen.data.in_memory import indexed_batches
 from fulmen.data.randomness import Randomness
-from fulmen.data.reshard import remaining_batches
-from fulmen.data.samplers import index_sampler, is_map_loader, with_attributes
+from fulmen.data.reshard import describe_sharding, has_same_shares, remaining_batches
+from fulmen.data.samplers import is_map_loader, with_attributes
 from fulmen.data.workers import WorkerStates, has_persistent_workers, iterate
 from fulmen.utilities.apply_func import leaves
 from fulmen.utilities.rank_zero import rank_zero_only, rank_zero_warn
@@ -136,8 +136,7 @@ class Stream:
     def complete(self, mark: Position) -> Position:
         position = {key: value for key, value in mark.items() if key != "last_batch"}
         position["fingerprint"] = None if mark["last_batch"] is None else _fingerprint(mark["last_batch"])
-        sampler = index_sampler(self.loader) if "_undistributed" in getattr(self.loader, "__dict__", ()) else None
-        position["sharding"] = None if sampler is None else {"seed": sampler.seed, "shuffle": sampler.shuffle}
+        position["sharding"] = describe_sharding(self.loader)
         if self._workers is not None and self.plan is None:
             position.update(
                 passes=self._workers.passes, at_worker_start=self._at_worker_start, workers=self._workers.read()
@@ -202,9 +201,9 @@ class Stream:
 
     def for_this_rank(self, positions: list[Position], rank: int, world: int, within_pass: bool = True) -> Position:
         """This rank's position, given those of all the ranks that saved."""
-        if len(positions) == world:
+        if has_same_shares(self.loader, positions, world):
             return positions[rank]
-        self.inexact.append(f"it was saved by {len(positions)} processes and now has {world}")
+        self.inexact.append(f"the data of {len(positions)} processes is shared out anew among {world}")
         position = {key: value for key, value in positions[rank % len(positions)].items() if key != "workers"}
         plan = remaining_batches(self.loader, positions, rank, world) if within_pass else None
         if plan is not None:

@@ -38,7 +38,9 @@ class RunningLoss:
         return self.memory[-1].float() if self.memory else None
 
     def _over_window(self, reduce: Any) -> Tensor | None:
-        return reduce(torch.stack([loss.reshape(()) for loss in self.memory]).float()) if self.memory else None
+        # XLA would compile a graph for each length of the window.
+        losses = [(loss.cpu() if loss.is_xla else loss).reshape(()) for loss in self.memory]
+        return reduce(torch.stack(losses).float()) if losses else None
 
     def mean(self) -> Tensor | None:
         return self._over_window(torch.mean)
@@ -115,7 +117,7 @@ class BatchRunner(Optimization):
     def nested(self, splits: list[Any]) -> Any:
         """A batch's outputs by split and optimizer, less the levels that have one place only and the steps that gave none."""
         module = self.trainer._hooks.module
-        one_optimizer = len(splits[0] if splits else ()) == 1
+        one_optimizer = len(self.trainer.optimizers) == 1 or not module.automatic_optimization
         splits = [kept for outputs in splits if (kept := [output for output in outputs if output])]
         splits = [outputs[0] for outputs in splits] if one_optimizer else splits
         if splits and not module.truncated_bptt_steps:
@@ -139,7 +141,7 @@ class BatchRunner(Optimization):
             trainer = self.trainer
             separator = trainer.loggers[0].group_separator if len(trainer.loggers) == 1 else "/"
             if norms := grad_norm(trainer.lightning_module, self._norm_order, separator):
-                trainer._hooks.on_module("log_grad_norm", norms)
+                trainer._hooks.on_module("log_grad_norm", {name: it.round(decimals=4) for name, it in norms.items()})
 
 
 def end_step(trainer: Trainer, stage: str, output: Any, has_hook: bool) -> Any:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from fulmen.trainer.resume import is_storable, stored
+from fulmen.trainer.position import is_storable, stored
 from fulmen.utilities.apply_func import apply_to_collection, move_data_to_device
 from fulmen.utilities.exceptions import MisconfigurationException
 
@@ -23,15 +23,18 @@ class EpochOutputs:
         self.outputs: defaultdict[int, list[Any]] = defaultdict(list)
 
     def collect(self, output: Any, loader_idx: int = 0) -> None:
+        outputs = self.outputs[loader_idx]
         if output is None or (self.stage == "training" and not output):
             return
         if self.stage == "training":  # a graph kept for each batch would fill the memory
             output = apply_to_collection(output, Tensor, Tensor.detach)
         to_cpu = self.trainer.move_metrics_to_cpu  # type: ignore[attr-defined]
-        self.outputs[loader_idx].append(move_data_to_device(output, "cpu") if to_cpu else output)
+        outputs.append(move_data_to_device(output, "cpu") if to_cpu else output)
 
     def end_epoch(self) -> None:
         outputs, self.outputs = self.outputs, defaultdict(list)
+        if self.stage == "training" and not outputs:  # resumed after the last batch, with nothing to show for it
+            return
         loaders = 1 if self.stage == "training" else self.trainer._active_loop.num_dataloaders
         by_loader = [outputs[index] for index in range(loaders)]
         if self.stage == "training" and len(by_loader[0]) == 1 and isinstance(by_loader[0][0], list):
@@ -48,5 +51,5 @@ class EpochOutputs:
         """Returns the reasons, if any, why the resumed epoch is not exact."""
         if state["outputs"] is None:
             return ["`training_epoch_end` misses the epoch's earlier outputs, which were not all tensors and numbers"]
-        self.outputs = defaultdict(list, {0: state["outputs"]} if state["outputs"] else {})
+        self.outputs = defaultdict(list, {0: state["outputs"]})
         return []

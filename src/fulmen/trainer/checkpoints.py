@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from fulmen.callbacks import Checkpoint, EarlyStopping
 from fulmen.core.hparams import HyperparametersMixin
+from fulmen.runtime import buckets
 from fulmen.trainer import resume
 from fulmen.trainer.loop_state import dump_loops, read_progress
-from fulmen.trainer.progress import BATCH_END, EPOCH_END, EPOCH_START, Progress
+from fulmen.trainer.position import capture, waiting_listeners
+from fulmen.trainer.progress import BATCH_END, EPOCH_END, EPOCH_START
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 from fulmen.utilities.parsing import clean_namespace
 from fulmen.utilities.rank_zero import rank_zero_warn
@@ -50,7 +52,7 @@ def save(trainer: Trainer, path: Any, weights_only: bool, storage_options: Any) 
 
 def _log_pending_row(trainer: Trainer) -> None:
     """Put the row of this step or epoch on disk ahead of the checkpoint, so that resuming neither loses nor repeats it."""
-    waiting = resume.waiting_listeners(trainer)
+    waiting = waiting_listeners(trainer)
     if waiting is not None and all(isinstance(listener, (Checkpoint, EarlyStopping)) for listener in waiting):
         if trainer.progress.phase == EPOCH_END:
             trainer.fit_loop.log_epoch()
@@ -62,12 +64,12 @@ def _log_pending_row(trainer: Trainer) -> None:
 def _position(trainer: Trainer) -> dict[str, Any] | None:
     fit_loop = trainer.fit_loop
     if fit_loop.resuming is not None:  # saved again before training has gone on
-        return {"now": fit_loop.resuming.state, "stopped_at": None} if fit_loop.resuming.ranks else None
+        return {"now": fit_loop.resuming.state, "stopped_at": None} if fit_loop.resuming.state else None
     if fit_loop._feed is None and trainer.progress.total_batches:  # the training happened in other processes
         return None
     if fit_loop.stopped_at is not None and fit_loop.stopped_at["progress"]["phase"] == EPOCH_START:
         return {"now": fit_loop.stopped_at, "stopped_at": None}
-    return {"now": resume.capture(trainer), "stopped_at": fit_loop.stopped_at}
+    return {"now": capture(trainer), "stopped_at": fit_loop.stopped_at}
 
 
 def _extras(trainer: Trainer, positions: list[Any]) -> dict[str, Any]:
@@ -77,6 +79,7 @@ def _extras(trainer: Trainer, positions: list[Any]) -> dict[str, Any]:
         extras.update(
             progress=positions[0]["now"]["progress"],
             ranks=[position["now"] for position in positions],
+            gradient_order=buckets.recorded_order(trainer.strategy.model),
             callbacks={it.state_key: it._exact_state(trainer) for it in exact},  # type: ignore[attr-defined]
         )
         if all(position["stopped_at"] for position in positions):
@@ -194,14 +197,15 @@ def _resume(trainer: Trainer, checkpoint: dict[str, Any], parts: frozenset[str])
     extras = checkpoint.get("fulmen") or {}
     ranks = extras.get("ranks")
     # Programs restart the counters by editing or deleting Lightning's entries, which then overrule ours.
-    lightnings = read_progress(checkpoint, trainer.dialect.nested_loop_state)
+    lightnings = read_progress(checkpoint, trainer)
     edited = ranks and ("loops" not in checkpoint or lightnings.global_step != extras["progress"]["global_step"])
     if not ranks or edited or "data" not in parts or resume.is_new_phase(trainer, ranks):
         own_states = (checkpoint.get("loops") or {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader")
-        return resume.Resume(trainer, lightnings, None, own_states if "data" in parts else None)
+        return resume.Resume(trainer, lightnings, own_states if "data" in parts else None)
     for callback in trainer.callbacks if "callbacks" in parts else ():
         if callback.state_key in extras["callbacks"] and hasattr(callback, "_resume_exactly"):
             callback._resume_exactly(trainer, extras["callbacks"][callback.state_key])
+    buckets.restore_order(trainer.strategy.model, extras.get("gradient_order", []))
     goes_on = not trainer.should_stop and not -1 != trainer.max_steps <= checkpoint["global_step"]
     if "stopped_at" in extras and goes_on:
         ranks = extras["stopped_at"]
@@ -213,9 +217,7 @@ def _resume(trainer: Trainer, checkpoint: dict[str, Any], parts: frozenset[str])
             _as_if_from_all(ranks[0], extras["world_size"]),
             ["only one of its ranks took part in saving it"],
         )
-    resuming = resume.Resume(trainer, Progress(**ranks[0]["progress"]), ranks)
-    resuming.inexact += inexact
-    return resuming
+    return resume.ExactResume(trainer, ranks, inexact)
 
 
 def _as_if_from_all(state: dict[str, Any], world_size: int) -> list[dict[str, Any]]:

@@ -146,6 +146,10 @@ class InferenceLoop(Loop):
             progress.phase = BATCH
         feed.close()
 
+    def teardown(self) -> None:
+        if self._combined_loader is not None:
+            self._combined_loader.reset()
+
     def run_step(self, *arguments: Any) -> Any:
         return self.trainer._hooks.on(self.trainer._strategy, f"{self.name}_step", *arguments)
 

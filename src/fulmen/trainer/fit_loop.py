@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from fulmen.callbacks import Checkpoint, EarlyStopping
 from fulmen.data.combined import CombinedLoader
 from fulmen.data.feed import ResumableFeed, SideStreamCopy
-from fulmen.trainer import preemption, resume
+from fulmen.trainer import position, preemption, resume
 from fulmen.trainer.alignment import shortest_length
 from fulmen.trainer.epoch_loop import TrainingEpochLoop
 from fulmen.trainer.flags import check_maximum
@@ -90,7 +90,7 @@ class FitLoop(Loop):
         epoch_loop._last_validation_time = time.monotonic()
         trainer._hooks.on_all("on_train_start")
         trainer._hooks.on(trainer.strategy, "on_train_start")
-        self._baseline = resume.settings(trainer)
+        self._baseline = position.settings(trainer)
 
     def on_advance_start(self) -> None:
         """Reload the data if that is due, and begin the epoch."""
@@ -157,7 +157,7 @@ class FitLoop(Loop):
     def note_stop(self) -> None:
         """Keep the position at which training stops, for checkpoints that are saved after it."""
         if self.stopped_at is None and not self.trainer.fast_dev_run:
-            self.stopped_at = resume.capture(self.trainer, stopping=True)
+            self.stopped_at = position.capture(self.trainer, stopping=True)
 
     # Data
 
@@ -239,6 +239,7 @@ class FitLoop(Loop):
     def teardown_data(self) -> None:
         if self._feed is not None:
             self._feed.close()
+            self._feed.combined.reset()
 
     def teardown(self) -> None:
         self.teardown_data()

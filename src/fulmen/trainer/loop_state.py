@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from fulmen.trainer.progress import BATCH, EPOCH_START, STAGES, VALIDATION, Progress, ProgressView
+from fulmen.trainer.progress import BATCH, EPOCH_END, EPOCH_START, STAGES, Progress, ProgressView
 
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
@@ -61,26 +61,31 @@ def dump_loops(trainer: Trainer) -> dict[str, Any]:
     }
 
 
-def read_progress(checkpoint: dict[str, Any], redoes_batch: bool) -> Progress:
-    """The position in a checkpoint that has only Lightning's record of it.
-
-    With `redoes_batch`, as in 1.9, a batch whose end hooks were still running is numbered again.
-    """
+def read_progress(checkpoint: dict[str, Any], trainer: Trainer) -> Progress:
+    """The position from which Lightning would go on, in a checkpoint that has only its record."""
     global_step = checkpoint.get("global_step", 0)
     fit = (checkpoint.get("loops") or {}).get("fit_loop")
     if not fit:
         return Progress(epoch=checkpoint.get("epoch", 0), global_step=global_step, logger_step=global_step)
     batches, epochs = fit["epoch_loop.batch_progress"], fit["epoch_progress"]["current"]
-    stage = "completed" if redoes_batch else "processed"
     progress = Progress(
-        epoch=epochs["processed"],
-        batch=batches["current"][stage],
-        total_batches=batches["total"][stage],
+        epoch=epochs["completed"],
+        batch=batches["current"]["processed"],
+        total_batches=batches["total"]["processed"],
         global_step=global_step,
         logger_step=fit.get("epoch_loop.state_dict", {}).get("_batches_that_stepped", global_step),
-        is_last_batch=batches.get("is_last_batch", False) and batches["current"][stage] == batches["current"]["ready"],
-        phase=BATCH if epochs["ready"] > epochs["processed"] else EPOCH_START,
+        is_last_batch=batches.get("is_last_batch", False),
+        phase=BATCH,
     )
-    if progress.phase == BATCH and progress.batch > batches["current"]["completed"]:
-        progress.phase = VALIDATION
+    if epochs["ready"] == epochs["processed"]:  # saved at an epoch's end, or later
+        was_cut_short = progress.batch and not progress.is_last_batch
+        if not was_cut_short or trainer.max_steps == -1:
+            progress.phase = EPOCH_END if epochs["processed"] > epochs["completed"] else EPOCH_START
+        return progress
+    redoes_batch, in_end_hooks = trainer.dialect.nested_loop_state, progress.batch > batches["current"]["completed"]
+    progress.logger_step += not (redoes_batch and progress.is_last_batch)
+    if in_end_hooks and redoes_batch and not progress.is_last_batch:
+        progress.batch, progress.total_batches = progress.batch - 1, progress.total_batches - 1
+    elif in_end_hooks and progress.is_last_batch and not redoes_batch:
+        progress.phase, progress.is_last_batch = EPOCH_END, False  # straight on to the next epoch
     return progress

@@ -11,6 +11,7 @@ from torch import Tensor
 from fulmen.callbacks.early_stopping import describe_missing_monitor
 from fulmen.core.optimizer import LightningOptimizer, LRSchedulerConfig
 from fulmen.trainer.progress import ProgressView
+from fulmen.utilities.apply_func import move_data_to_device
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.rank_zero import rank_zero_warn
 
@@ -176,7 +177,7 @@ class Optimization:
                 rank_zero_warn(message, category=RuntimeWarning)
                 continue
             if plateau and trainer.world_size > 1:  # ranks that saw different values must not get different rates
-                value = trainer.strategy.broadcast(value)
+                value = trainer.strategy.broadcast(move_data_to_device(value, "cpu"))
             hooks.on_module("lr_scheduler_step", config.scheduler, value)
 
     @property

@@ -196,7 +196,7 @@ def _fit(trainer: Trainer) -> None:
         if not limited:
             rank_zero_warn("Training stops after 1000 epochs, as max_epochs is not set.", category=PossibleUserWarning)
     fit_loop._validates = trainer.enable_validation
-    skips_sanity = fit_loop.restarting or (fit_loop.resuming is not None and fit_loop.max_steps != -1)
+    skips_sanity = fit_loop.resuming is not None and fit_loop.resuming.skips_sanity_check
     if fit_loop._validates and trainer.num_sanity_val_steps > 0 and not skips_sanity:
         with isolate_rng():
             trainer.state.stage = RunningStage.SANITY_CHECKING
@@ -219,7 +219,8 @@ def _release(trainer: Trainer) -> None:
         trainer._reports.publish()
     trainer._use_store(None)
     trainer.is_filler_step = False
-    trainer.fit_loop.teardown()
+    for loop in (trainer.fit_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+        loop.teardown()
     trainer.strategy.teardown()
 
 

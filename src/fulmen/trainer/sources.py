@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import RandomSampler
+from torch.utils.data import DataLoader, RandomSampler
 
 from fulmen.data.combined import CombinedLoader
 from fulmen.data.feed import Feed
@@ -69,6 +69,8 @@ class DataSource:
             raise TypeError(
                 f"{origin} {loader!r}, which cannot be iterated over. Give a DataLoader or another iterable."
             )
+        if trainer.dialect.iterates_on_load and not isinstance(loader, DataLoader):
+            iter(loader)  # as Lightning does, so that a loader which shuffles here draws the same random numbers
         kwargs = trainer.distributed_sampler_kwargs if trainer._use_distributed_sampler else None
         if trainer.overfit_batches and stage in ("train", "val"):
             loader, kwargs = without_shuffling(loader), kwargs and {**kwargs, "shuffle": False}
