@@ -1,6 +1,8 @@
 """The helpers that exist only because programs import them from Lightning."""
 
 import multiprocessing
+import os
+import pathlib
 
 import numpy as np
 import pytest
@@ -8,7 +10,8 @@ import torch
 import torch.distributed as dist
 
 import fulmen as L
-from fulmen.compat import distributed, helpers, retired
+from fulmen.compat import distributed, helpers, helpers_1_9, retired
+from fulmen.demos import BoringModel
 
 
 def test_the_connector_tells_what_auto_means():
@@ -31,8 +34,8 @@ def test_small_helpers():
     assert helpers._runif_reasons(min_torch="2.0", min_python="9.0", tpu=False) == (["min_python=9.0"], {})
     strategy = L.strategies.SingleDeviceStrategy()
     assert [helpers.has_len_all_ranks(data, strategy) for data in ([1], iter([1]))] == [True, False]
-    assert helpers.flatten_dict({"a": {"b": 1}, "c": 2}) == {"b": 1, "c": 2}
-    assert (helpers.get_len([1]), helpers.get_len(iter([1]))) == (1, float("inf"))
+    assert helpers_1_9.flatten_dict({"a": {"b": 1}, "c": 2}) == {"b": 1, "c": 2}
+    assert (helpers_1_9.get_len([1]), helpers_1_9.get_len(iter([1]))) == (1, float("inf"))
     assert helpers.is_param_in_hook_signature(lambda self, *args: None, "batch_idx")
     assert not helpers.is_param_in_hook_signature(lambda self, *args: None, "batch_idx", explicit=True)
     converted = helpers.convert_to_tensors([1, 1.5, np.zeros(2), "x"], "cpu")
@@ -42,7 +45,7 @@ def test_small_helpers():
     layer = torch.nn.Linear(1, 1)
     layer.bias.data.fill_(torch.inf)
     with pytest.raises(ValueError, match="bias"):
-        helpers.detect_nan_parameters(layer)
+        helpers_1_9.detect_nan_parameters(layer)
 
 
 @pytest.mark.parametrize(
@@ -82,3 +85,42 @@ def test_ranks_of_one_machine_share_a_filesystem():
 def test_retired_products_name_their_alternative():
     with pytest.raises(NotImplementedError, match=r"Horovod.*ddp"):
         retired.HorovodStrategy()
+    with pytest.raises(NotImplementedError, match=r"DeepSpeed.*fsdp"):
+        L.pytorch.utilities.deepspeed.convert_zero_checkpoint_to_fp32_state_dict("a", "b")
+
+
+def test_tied_parameters_are_found_and_tied_again():
+    tied, untied = (torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)) for _ in range(2))
+    tied[1].weight = tied[0].weight
+    assert (groups := helpers.find_shared_parameters(tied)) == [["0.weight", "1.weight"]]
+    assert helpers.set_shared_parameters(untied, groups)[1].weight is untied[0].weight
+
+
+def test_steps_are_compiled_and_uncompiled():
+    graphs, model = [], BoringModel()
+    compiled = torch.compile(model, backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
+    assert helpers.from_compiled(compiled) is model
+    model.training_step(torch.ones(2, 32), 0)
+    assert len(graphs) == 1
+    assert helpers.to_uncompiled(model).training_step.__func__ is BoringModel.training_step
+
+
+def test_gpu_figures_come_from_nvidia_smi(tmp_path):
+    pathlib.Path("nvidia-smi").write_text('#!/bin/sh\n[ "$3" = --id=5 ] && echo "7, 100, 900.5, 3, [N/A], 40, N/A"\n')
+    os.chmod("nvidia-smi", 0o755)
+    os.environ.update(PATH=str(tmp_path), CUDA_VISIBLE_DEVICES="3,5")
+    stats = helpers.get_nvidia_gpu_stats(torch.device("cuda", 1))
+    assert (stats["utilization.gpu (%)"], stats["memory.free (MB)"], stats["fan.speed (%)"]) == (7, 900.5, 0)
+
+
+def test_helpers_of_lightning_1_9():
+    first, second = {"a": [1, (2, "x")], "b": 3}, {"b": 30, "a": [10, (20, "y")]}
+    summed = helpers_1_9.apply_to_collections(first, second, int, lambda a, b, plus: a + b + plus, plus=100)
+    assert summed == {"a": [111, (122, "x")], "b": 133}
+    assert [isinstance(it, helpers_1_9.TransferableDataType) for it in (torch.ones(1), 1)] == [True, False]
+    assert helpers_1_9.PrecisionType.supported_type(16)
+    model, trainer = BoringModel(), L.Trainer(logger=False, enable_checkpointing=False, enable_progress_bar=False)
+    found = helpers_1_9.lr_find(
+        trainer, model, 1e-5, 1e-2, num_training=15, early_stop_threshold=None, update_attr=False
+    )
+    assert max(found.results["lr"]) == pytest.approx(1e-2)

@@ -15,6 +15,7 @@ import fulmen as L
 from fulmen import callbacks
 from fulmen.callbacks import timer
 from fulmen.callbacks.progress import tqdm_progress
+from fulmen.utilities import imports
 from fulmen.utilities.grads import grad_norm
 from fulmen.utilities.memory import is_oom_error, recursive_detach
 from fulmen.utilities.model_summary import get_human_readable_count, summarize
@@ -252,3 +253,14 @@ def test_gradient_norms_and_memory_helpers():
     with pytest.raises(RuntimeError) as failure:
         torch.empty(2**58)
     assert is_oom_error(failure.value) and not is_oom_error(RuntimeError("shape mismatch"))
+
+
+@pytest.mark.parametrize("group", ["fulmen", "lightning.pytorch", "pytorch_lightning"])
+def test_installed_packages_add_callbacks_through_entry_points(group, tmp_path, monkeypatch):
+    (tmp_path / "plugin-1.dist-info").mkdir()
+    (tmp_path / "plugin-1.dist-info" / "METADATA").write_text("Name: plugin\nVersion: 1")
+    entry = f"[{group}.callbacks_factory]\nmine = fulmen.callbacks:LearningRateMonitor"
+    (tmp_path / "plugin-1.dist-info" / "entry_points.txt").write_text(entry)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(imports, "_entry_points", imports._entry_points.__wrapped__)  # uncached
+    assert [type(it).__name__ for it in L.Trainer().callbacks].count("LearningRateMonitor") == 1

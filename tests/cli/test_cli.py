@@ -278,3 +278,17 @@ def test_arguments_of_lightning_1_9_and_misspelt_ones():
     assert made.parser.description == "Mine"
     with pytest.raises(TypeError, match="Did you mean 'trainer_defaults'"):
         cli(trainer_default={})
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "line 1, is empty"),
+        ("```yaml\nmodel: {}\n```\n", "line 1, has a Markdown code fence"),
+        ("model:\n\tlr: 1\n", "line 2, is indented with a tab"),
+        ("model:\n  lr:\xa01\n  width: 2\n", "line 2, has a no-break space"),
+    ],
+)
+def test_slips_from_copying_and_typing_are_named(text, cause, capsys):
+    pathlib.Path("typed.yaml").write_text(text, encoding="utf-8")
+    assert f"typed.yaml, {cause}" in refusal(capsys, "--config=typed.yaml")

@@ -5,6 +5,7 @@ import inspect
 import json
 import pkgutil
 import sys
+import types
 import warnings
 from inspect import Parameter
 
@@ -37,6 +38,13 @@ def parameters(function):
     ]
 
 
+def method(cls, name):
+    """A member as an instance would see it, so that its first parameter may have any name."""
+    member = getattr(cls, name, None)
+    is_static = isinstance(inspect.getattr_static(cls, name, None), staticmethod)
+    return types.MethodType(member, cls) if inspect.isfunction(member) and not is_static else member
+
+
 def describe_class(cls):
     """The members that Lightning's own classes contribute."""
     owners = [base for base in cls.__mro__ if is_lightnings(base)]
@@ -44,7 +52,7 @@ def describe_class(cls):
     return {
         name: {
             "owner": next(base.__name__ for base in owners if name in vars(base)),
-            "parameters": parameters(member) if inspect.isroutine(member := getattr(cls, name, None)) else [],
+            "parameters": parameters(member) if inspect.isroutine(member := method(cls, name)) else [],
         }
         for name in sorted(names)
         if not is_tombstone(getattr(cls, name, None))
@@ -83,7 +91,9 @@ def signature_gaps(theirs, function):
         moved = our_position != position or our_kind == Parameter.KEYWORD_ONLY
         if kind != Parameter.KEYWORD_ONLY and moved and Parameter.VAR_POSITIONAL not in kinds:
             yield name, f"is not positional argument {position}"
-        elif default is not None and (our_default is None or ("?" not in (default, our_default) and default != our_default)):
+        elif default is not None and (
+            our_default is None or ("?" not in (default, our_default) and default != our_default)
+        ):
             yield name, f"defaults to {our_default}, not {default}"
 
 
@@ -113,7 +123,7 @@ def compare(api):
                 if not (hasattr(ours, member) or (not details["parameters"] and has_attribute(ours, member))):
                     gaps[label] = "missing"
                 elif callable(getattr(ours, member, None)):
-                    found = signature_gaps(details["parameters"], getattr(ours, member))
+                    found = signature_gaps(details["parameters"], method(ours, member))
                     gaps |= {f"{label}({argument})": gap for argument, gap in found}
     return gaps
 

@@ -35,3 +35,10 @@ def test_callback_state_passes_both_ways(dialect, run_on, monkeypatch):
     for path in Path().glob("*.pickle"):
         path.unlink()
     assert load("lightning") == {name: weights for name, weights in expected.items() if "Bar" not in name}
+
+
+def test_the_habits_of_client_packages_match_lightning(run_on):
+    outputs = (run_on(framework, "2", PROGRAMS.with_name("client_habits.py")) for framework in ("lightning", "fulmen"))
+    theirs, ours = (json.loads(output.splitlines()[-1]) for output in outputs)
+    assert [name for name, result in theirs.items() if "error" in result] == []
+    assert ours == theirs

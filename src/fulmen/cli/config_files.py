@@ -21,7 +21,15 @@ _MARKS = (
 _LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv")  # jsonargparse reads a list argument from these, line by line
 _LIGHTNING_CLASS = re.compile(r"""(class_path["']?\s*:\s*["']?)(?:lightning\.pytorch|pytorch_lightning)\.""")
 
-files_read: list[str] = []  # in the parse now under way
+# Slips that a YAML parser reports in words that do not name them.
+_SLIPS = {
+    r"\A\s*\Z": "is empty",
+    r"(?m)^```": "has a Markdown code fence",
+    r"(?m)^ *\t": "is indented with a tab, where YAML needs spaces",
+    r"(?m)^ *(\S+:|-)?\xa0": "has a no-break space, where YAML needs a plain one",
+}
+
+files_read: dict[str, str] = {}  # in the parse now under way, each with the slip that it seems to have, or ""
 
 
 class ConfigFileError(Exception):
@@ -59,8 +67,6 @@ def careful_reading() -> Iterator[None]:
 def _read(name: str, local_path: str | None, fetch: Any) -> str:
     if name.endswith(_LIST_SUFFIXES):
         return fetch().removeprefix("\ufeff")
-    if name not in files_read:
-        files_read.append(name)
     if local_path is None:
         data = fetch().encode()
     else:
@@ -70,9 +76,18 @@ def _read(name: str, local_path: str | None, fetch: Any) -> str:
         raise ConfigFileError(f"{name} is larger than {MAX_BYTES // 2**20} MiB, the limit for a config file.")
     text = re.sub(r"\r\n?", "\n", _decode(name, data))
     _check_shape(name, text)
+    files_read[name] = _slip(name, text)
     if not any(map(finder.is_served, finder.ROOTS)):
         text = _LIGHTNING_CLASS.sub(r"\1fulmen.pytorch.", text)  # a config written for Lightning
     return text
+
+
+def _slip(name: str, text: str) -> str:
+    for pattern, slip in _SLIPS.items() if name.lower().endswith((".yaml", ".yml")) else ():
+        if match := re.search(pattern, text):
+            line = text.count("\n", 0, match.start()) + 1
+            return f"{name}, line {line}, {slip}."
+    return ""
 
 
 def _decode(name: str, data: bytes) -> str:

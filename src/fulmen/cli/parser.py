@@ -111,6 +111,7 @@ class LightningArgumentParser(ArgumentParser):
         """Report bad input, with the config files that it may have come from."""
         if unnamed := [name for name in config_files.files_read if name not in message]:
             message += f"\nConfig read from: {', '.join(unnamed)}"
+        message += "".join(f"\n{slip}" for slip in config_files.files_read.values() if slip and slip not in message)
         super().error(message, *args, **kwargs)
 
     @contextlib.contextmanager

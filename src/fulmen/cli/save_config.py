@@ -14,6 +14,7 @@ _OUR_OWN_FLAGS = {
     "trainer.pad_evaluation": None,
     "trainer.replay_data": True,
     "restore": None,
+    "gather": False,
 }
 
 

@@ -104,3 +104,10 @@ def is_shared_filesystem(strategy: Any, path: Any = None, timeout: int = 3) -> b
         while not os.path.exists(name) and time.monotonic() < deadline:
             time.sleep(0.05)
         return strategy.reduce_boolean_decision(os.path.exists(name))
+
+
+def register_ddp_comm_hook(
+    model: Any, ddp_comm_state: Any = None, ddp_comm_hook: Any = None, ddp_comm_wrapper: Any = None
+) -> None:
+    if ddp_comm_hook is not None:
+        model.register_comm_hook(ddp_comm_state, ddp_comm_wrapper(ddp_comm_hook) if ddp_comm_wrapper else ddp_comm_hook)

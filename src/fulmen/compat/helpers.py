@@ -3,8 +3,9 @@
 import contextlib
 import importlib
 import inspect
-import math
 import os
+import shutil
+import subprocess
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -17,10 +18,21 @@ from fulmen.data.sizes import sized_len
 from fulmen.runtime.accelerators import CUDAAccelerator, MPSAccelerator
 from fulmen.runtime.resolve import resolve
 from fulmen.runtime.strategies.parallel import ParallelStrategy
-from fulmen.utilities.apply_func import apply_to_collection, convert_tensors_to_scalars, move_data_to_device
+from fulmen.utilities.apply_func import apply_to_collection, move_data_to_device
+from fulmen.utilities.imports import require
 
 # Our loader reads old checkpoints as they are, so there is nothing to patch in.
 pl_legacy_patch = contextlib.nullcontext
+_COMPILED_METHODS = ("forward", "training_step", "validation_step", "test_step", "predict_step")
+_GPU_UNITS = {
+    "utilization.gpu": "%",
+    "memory.used": "MB",
+    "memory.free": "MB",
+    "utilization.memory": "%",
+    "fan.speed": "%",
+    "temperature.gpu": "°C",
+    "temperature.memory": "°C",
+}
 
 
 class _AcceleratorConnector:
@@ -117,26 +129,21 @@ def update_hparams(hparams: dict[Any, Any], updates: dict[Any, Any]) -> None:
             hparams[name] = value
 
 
-def flatten_dict(source: dict[str, Any], result: dict[str, Any] | None = None) -> dict[str, Any]:
-    result = {} if result is None else result
-    for name, value in source.items():
-        result |= flatten_dict(value) if isinstance(value, dict) else {name: value}
-    return result
-
-
-def get_len(dataloader: Any) -> float:
-    length = sized_len(dataloader)
-    return math.inf if length is None else length
-
-
 def has_len_all_ranks(
-    dataloader: object, strategy: Any, allow_zero_length_dataloader_with_multiple_devices: bool = False
+    dataloader: object,
+    strategy: Any,
+    allow_zero_length_dataloader_with_multiple_devices: Any = False,
+    *,
+    model: Any = None,
 ) -> bool:
+    """Whether the loader has a length. In Lightning 1.9 the third argument is a module that holds the switch."""
+    given = allow_zero_length_dataloader_with_multiple_devices if model is None else model
+    may_be_empty = getattr(given, "allow_zero_length_dataloader_with_multiple_devices", given)
     length = sized_len(dataloader)
     if length is None:
         return False
     total = strategy.reduce(torch.tensor(length, device=strategy.root_device), reduce_op="sum")
-    if total and not length and not allow_zero_length_dataloader_with_multiple_devices:
+    if total and not length and not may_be_empty:
         raise RuntimeError(f"The {type(dataloader).__name__} is empty on this rank, but not on all of them.")
     return True
 
@@ -152,26 +159,71 @@ def do_nothing_closure() -> None:
     return None
 
 
-def metrics_to_scalars(metrics: Any) -> Any:
-    return convert_tensors_to_scalars(metrics)
-
-
-def print_nan_gradients(model: nn.Module) -> None:
-    for name, parameter in model.named_parameters():
-        if parameter.grad is not None and parameter.grad.isnan().any():
-            print(f"The gradient of {name} holds NaN: {parameter.grad}", file=sys.stderr)
-
-
-def detect_nan_parameters(model: nn.Module) -> None:
-    for name, parameter in model.named_parameters():
-        if not parameter.isfinite().all():
-            print_nan_gradients(model)
-            raise ValueError(f"The parameter {name} holds NaN or infinite values.")
-
-
 def num_cuda_devices() -> int:
     return torch.cuda.device_count()
 
 
 def is_cuda_available() -> bool:
     return torch.cuda.device_count() > 0
+
+
+def get_nvidia_gpu_stats(device: Any) -> dict[str, float]:
+    """One GPU's load, memory, fan and temperatures, as nvidia-smi reports them. A figure that it lacks is 0."""
+    if shutil.which("nvidia-smi") is None:
+        raise FileNotFoundError("nvidia-smi is not on PATH.")
+    index = torch._utils._get_device_index(device)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    command = ["nvidia-smi", f"--query-gpu={','.join(_GPU_UNITS)}", "--format=csv,nounits,noheader"]
+    row = subprocess.check_output([*command, f"--id={visible.split(',')[index] if visible else index}"], text=True)
+    figures = [float(cell) if cell.strip().replace(".", "").isdigit() else 0.0 for cell in row.split(",")]
+    return {f"{name} ({unit})": figure for (name, unit), figure in zip(_GPU_UNITS.items(), figures, strict=True)}
+
+
+def check_finite_loss(loss: Tensor | None) -> None:
+    if loss is not None and not loss.isfinite().all():
+        raise ValueError(f"The loss is {loss}, which is not finite.")
+
+
+def find_shared_parameters(module: nn.Module) -> list[list[str]]:
+    """The names of each parameter that has several."""
+    names: dict[int, list[str]] = {}
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        names.setdefault(id(parameter), []).append(name)
+    return [group for group in names.values() if len(group) > 1]
+
+
+def set_shared_parameters(module: nn.Module, shared_params: list[list[str]]) -> nn.Module:
+    """Tie each group of names to the parameter of its first."""
+    for first, *others in shared_params:
+        for owner, _, leaf in (name.rpartition(".") for name in others):
+            setattr(module.get_submodule(owner), leaf, module.get_parameter(first))
+    return module
+
+
+def from_compiled(model: Any) -> Any:
+    """The module inside `torch.compile`'s wrapper, with its steps compiled."""
+    if not hasattr(model, "dynamo_ctx"):
+        raise ValueError(f"`from_compiled` takes what `torch.compile` returned, not a {type(model).__name__}.")
+    module = model._orig_mod
+    vars(module).update({name: model.dynamo_ctx(getattr(module, name)) for name in _COMPILED_METHODS})
+    return module
+
+
+def to_uncompiled(model: Any) -> Any:
+    """Undo `torch.compile` and `from_compiled`."""
+    module = getattr(model, "_orig_mod", model)
+    for name in _COMPILED_METHODS:
+        if hasattr(vars(module).get(name), "_torchdynamo_orig_callable"):
+            delattr(module, name)
+    return module
+
+
+def get_torchvision_model(model_name: str, **kwargs: Any) -> nn.Module:
+    return require("torchvision.models").get_model(model_name, **kwargs)
+
+
+def migrate_checkpoint(
+    checkpoint: dict[str, Any], target_version: str | None = None
+) -> tuple[dict[str, Any], dict[str, list[str]]]:
+    """Return the checkpoint and no migrations: fulmen reads the layouts of old versions as they are."""
+    return checkpoint, {}

@@ -1,11 +1,14 @@
 """Lightning's classes for products that fulmen does not support. They import, and refuse to be built."""
 
-from fulmen.runtime.unsupported import Unsupported
+from typing import Any, NoReturn
+
+from fulmen.runtime.unsupported import Unsupported, refuse
 
 _CLASSES_OF_PRODUCT = {
     "Apex": "ApexMixedPrecisionPlugin",
     "Bagua": "BaguaEnvironment BaguaStrategy",
     "Colossal-AI": "ColossalAIPrecisionPlugin ColossalAIStrategy",
+    "DeepSpeed": "DeepSpeedLayerSummary DeepSpeedSummary",
     "FairScale": "DDPFullyShardedStrategy DDPShardedStrategy DDPSpawnShardedStrategy"
     " FullyShardedNativeMixedPrecisionPlugin ShardedNativeMixedPrecisionPlugin",
     "HPU": "HPUAccelerator HPUCheckpointIO HPUParallelStrategy HPUPrecisionPlugin SingleHPUStrategy",
@@ -22,3 +25,8 @@ globals().update(
     for product, names in _CLASSES_OF_PRODUCT.items()
     for name in names.split()
 )
+
+
+def refuse_deepspeed(*args: Any, **kwargs: Any) -> NoReturn:
+    """Stands in for each of the DeepSpeed functions, which packages import whether or not they use them."""
+    refuse("DeepSpeed")

@@ -21,6 +21,7 @@ _MAP_LOCATION_TYPE = Union[_DEVICE, Callable[..., Any], dict[_DEVICE, _DEVICE], 
 _PARAMETERS = Iterator[torch.nn.Parameter]
 _NUMBER = Union[int, float]
 _METRIC = Union[Tensor, int, float, torch.nn.Module]
+_METRIC_COLLECTION = Union[_METRIC, Mapping[str, _METRIC]]
 _EVALUATE_OUTPUT = list[Mapping[str, float]]
 _PREDICT_OUTPUT = Union[list[Any], list[list[Any]]]
 EPOCH_OUTPUT = list[Union[Tensor, dict[str, Any]]]
@@ -84,4 +85,5 @@ _IS_WINDOWS = sys.platform == "win32"
 _IS_INTERACTIVE = hasattr(sys, "ps1") or bool(sys.flags.interactive)
 _OMEGACONF_AVAILABLE, _RICH_AVAILABLE, _TORCHVISION_AVAILABLE = map(is_installed, ("omegaconf", "rich", "torchvision"))
 _TENSORBOARD_AVAILABLE, _WANDB_AVAILABLE = is_installed("tensorboard"), is_installed("wandb")
+_COMET_AVAILABLE, _MLFLOW_AVAILABLE, _ONNX_AVAILABLE = map(is_installed, ("comet_ml", "mlflow", "onnx"))
 _TRUE = True  # every `_TORCH_GREATER_EQUAL_*` flag: we need a newer torch than any of them asks about

@@ -224,7 +224,7 @@ class Hooks19:
         lengths = {len(part[0]) for part in sequences}
         if len(lengths) != 1 or isinstance(batch, Mapping):
             raise MisconfigurationException(
-                f"Cannot split a batch whose sequences have the lengths {sorted(lengths)}. Override `tbptt_split_batch`."
+                f"Cannot split a batch with sequences of the lengths {sorted(lengths)}. Override `tbptt_split_batch`."
             )
 
         def cut(part: Any, window: slice) -> Any:

@@ -43,13 +43,17 @@ def _is_same(first: Any, second: Any) -> bool:
 
 
 def save_hyperparameters(
-    obj: Any, *args: Any, ignore: Sequence[str] | str | None = None, frame: FrameType | None = None
+    obj: Any,
+    *args: Any,
+    ignore: Sequence[str] | str | None = None,
+    frame: FrameType | None = None,
+    given_hparams: dict[str, Any] | None = None,
 ) -> None:
     """Record constructor arguments on `obj`, as `HyperparametersMixin.save_hyperparameters` describes."""
     if len(args) == 1 and not isinstance(args[0], str) and not args[0]:
         return
     ignored = [ignore] if isinstance(ignore, str) else list(ignore or ())
-    arguments = _constructor_arguments(obj, frame or sys._getframe(1))
+    arguments = _constructor_arguments(obj, frame or sys._getframe(1)) if given_hparams is None else given_hparams
     arguments = {name: value for name, value in arguments.items() if name not in ignored}
     whole = next((arg for arg in args if not isinstance(arg, str)), None)
     if whole is not None:

@@ -2,13 +2,16 @@
 
 import importlib
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from fulmen.runtime import shards
 from fulmen.runtime.state import load_plain_state_dict
 from fulmen.utilities import serialization
+from fulmen.utilities.apply_func import move_data_to_device
 from fulmen.utilities.dialect import current_dialect
 from fulmen.utilities.overrides import is_overridden
 from fulmen.utilities.parsing import AttributeDict
@@ -37,6 +40,14 @@ def _present_devices(storage: Any, location: str) -> Any:
     kind, _, index = location.partition(":")
     present = kind == "cuda" and int(index or 0) < torch.cuda.device_count()
     return None if present or (kind == "mps" and torch.backends.mps.is_available()) else storage
+
+
+def _read(path: Any, map_location: Any, weights_only: bool | None) -> dict[str, Any]:
+    folder = shards.find_folder(path) if isinstance(path, (str, os.PathLike)) else None
+    if folder is None:
+        return serialization.load(path, map_location, weights_only)
+    whole = shards.read(shards.open_lazily(folder, weights_only))  # on the CPU: shards have no one device
+    return move_data_to_device(whole, map_location) if isinstance(map_location, (str, torch.device)) else whole
 
 
 def _read_hparams(path: Any) -> Any:
@@ -91,8 +102,7 @@ def load_from_checkpoint(
 ) -> Any:
     """An instance of a module or data module class, with its saved arguments and state."""
     onto_cpu = current_dialect().loads_onto_cpu
-    default_location = "cpu" if onto_cpu else _present_devices
-    checkpoint = serialization.load(path, default_location if map_location is None else map_location, weights_only)
+    checkpoint = _read(path, map_location or ("cpu" if onto_cpu else _present_devices), weights_only)
     key = cls.CHECKPOINT_HYPER_PARAMS_KEY
     if hparams_file is not None:
         checkpoint[key] = {name: value for name, value in _read_hparams(hparams_file).items() if name != "on_gpu"}

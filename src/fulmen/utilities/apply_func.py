@@ -94,6 +94,8 @@ def read_scalars(values: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(value, Tensor):
             if value.numel() != 1:
                 raise ValueError(f"The metric {key!r} has {value.numel()} elements. Reduce it to one, e.g. `.mean()`.")
+            if value.device.type == "xla":  # stacking there would be a graph to compile and to execute
+                result[key] = value = value.cpu()
             groups[value.device, value.dtype].append(key)
         elif isinstance(value, Mapping):
             result[key] = read_scalars(value)

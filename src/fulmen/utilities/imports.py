@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -38,3 +39,17 @@ def entry_point_callbacks(group: str) -> list[Any]:
     """New callbacks from the factories that installed packages list under an entry-point group."""
     made = [entry.load()() for entry in _entry_points(group)]
     return [callback for result in made for callback in (result if isinstance(result, (list, tuple)) else [result])]
+
+
+def on_first_use(package: str, homes: dict[str, str]) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """A package's `__getattr__` and `__dir__`, which import each name from its submodule when it is asked for."""
+    members = vars(sys.modules[package])
+
+    def fetch(name: str) -> Any:
+        if name in homes.values():
+            return importlib.import_module(f"{package}.{name}")
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return members.setdefault(name, getattr(importlib.import_module(f"{package}.{homes[name]}"), name))
+
+    return fetch, lambda: sorted({*members, *homes})

@@ -39,6 +39,7 @@ _ORDINARY = {
     "types": "SimpleNamespace",
     "typing": "Any Dict List Tuple",
 }
+_STOCK: dict[int, Callable[[Any], None]] = pickle._Unpickler.dispatch  # type: ignore[assignment]
 _FOREIGN_PATH = "PosixPath" if os.name == "nt" else "WindowsPath"
 
 
@@ -88,7 +89,7 @@ class SafeUnpickler(pickle._Unpickler):
     A file may call only listed constructors, and may change only the objects that those calls returned.
     """
 
-    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)
+    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(_STOCK)
     stack: list[Any]
     metastack: list[list[Any]]
     pop_mark: Callable[[], list[Any]]
@@ -142,7 +143,7 @@ class SafeUnpickler(pickle._Unpickler):
         if name in _RETIRED and paths.split(module):
             return _RETIRED[name]
         found = _lightning_global(module, name) or _already_imported(module, name)
-        is_enum = isinstance(found, enum.EnumMeta) and found.__members__
+        is_enum = isinstance(found, enum.EnumMeta) and len(found.__members__) > 0
         return found if is_enum or found is AttributeDict or any(found is x for x in self._trusted.values()) else None
 
     def _call(self, function: Any, arguments: Any, *, only_new: bool) -> Any:
@@ -185,19 +186,19 @@ class SafeUnpickler(pickle._Unpickler):
         elif package == "omegaconf" and type(state) is not dict:
             self.refuse(f"a change to a {type(self.stack.pop()).__name__} object")
         else:
-            pickle._Unpickler.dispatch[pickle.BUILD[0]](self)
+            _STOCK[pickle.BUILD[0]](self)
 
     def load_binpersid(self) -> None:
         key = self.stack[-1]
         if type(key) is not tuple or key[0] not in ("storage", b"storage"):
             raise RefusedError("a whole pickled module")
-        pickle._Unpickler.dispatch[pickle.BINPERSID[0]](self)
+        _STOCK[pickle.BINPERSID[0]](self)
 
     def load_items(self, opcode: bytes, count: int | None) -> None:
         """Add the top `count` values, or all since the last mark, to the container beneath them."""
         target = self.metastack[-1][-1] if count is None else self.stack[-count - 1]
         if isinstance(target, (dict, list, set, collections.deque)):
-            pickle._Unpickler.dispatch[opcode[0]](self)
+            _STOCK[opcode[0]](self)
             return
         self.refuse(f"a change to a {type(target).__name__} object")
         if count is None:

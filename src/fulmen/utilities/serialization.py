@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import pickle
+import re
 import shutil
 import tempfile
 import zipfile
@@ -39,6 +40,7 @@ _CHUNK_BYTES = 4 * 2**20
 _ZIP_MAGIC = b"PK\x03\x04"
 _PRE_ZIP_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")  # torch.save's format before torch 1.6
 _ZIP_FOLDER_FLAG = 0x10
+_DROPPED_FROM_KEY = re.compile(r", 'save_on_train_epoch_end': \w+\}$")
 
 
 class DamagedCheckpointError(RuntimeError):
@@ -206,10 +208,12 @@ def _read_with(unpickler: type, file: IO[bytes], map_location: Any) -> Any:
 
 
 def _name_callback_keys(states: Any) -> None:
-    """Replace the classes that keyed callback state before Lightning 1.5 with their names."""
-    if isinstance(states, dict):
-        for key in [key for key in states if isinstance(key, (type, pickling.Unloaded))]:
+    """Bring up to date the keys of callback state: classes before Lightning 1.5, and a longer text before 1.9."""
+    for key in list(states) if isinstance(states, dict) else ():
+        if isinstance(key, (type, pickling.Unloaded)):
             states[key.__name__ if isinstance(key, type) else key.rpartition(".")[2]] = states.pop(key)
+        elif isinstance(key, str) and (shorter := _DROPPED_FROM_KEY.sub("}", key)) not in states:
+            states[shorter] = states.pop(key)
 
 
 def _explain(name: str, refusal: pickling.RefusedError) -> str:
