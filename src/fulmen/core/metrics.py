@@ -178,8 +178,8 @@ class MetricStore:
         """Take in a number or a one-element tensor."""
         options = entry.options
         if type(value) is Tensor and value.dtype in _WIDE and not value.ndim:
-            if not options.enable_graph:
-                value = value.detach()
+            if value.requires_grad and not options.enable_graph:
+                value = value.data if value.is_cpu else value.detach()  # the same, without the dispatcher
         elif type(value) is not float:
             value = self._scalar(entry, value)
         if options.on_step:

@@ -100,7 +100,7 @@ class LightningModule(  # type: ignore[misc]
         if self._fabric is not None:
             self._fabric.backward(loss, *args, **kwargs)
         elif self._trainer is not None:
-            self._trainer.strategy.backward(loss, self, None, *args, **kwargs)
+            self._trainer._strategy.backward(loss, self, None, *args, **kwargs)
         else:
             loss.backward(*args, **kwargs)
 

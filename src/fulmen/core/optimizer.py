@@ -82,11 +82,11 @@ class LightningOptimizer:
 
         def closure_then_hooks() -> Any:
             loss = None if closure is None else closure()
-            trainer.fit_loop.epoch_loop.optimization.before_update(optimizer)
+            trainer._fit_loop.epoch_loop.optimization.before_update(optimizer)
             return loss
 
         self._on_before_step()
-        result = trainer.strategy.optimizer_step(optimizer, closure_then_hooks, **kwargs)
+        result = trainer._strategy.optimizer_step(optimizer, closure_then_hooks, **kwargs)
         self._on_after_step()
         return result
 

@@ -6,6 +6,7 @@ import bisect
 import itertools
 from collections import deque
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -140,7 +141,10 @@ class BatchRunner(Optimization):
         if self._norm_order > 0:
             trainer = self.trainer
             separator = trainer.loggers[0].group_separator if len(trainer.loggers) == 1 else "/"
-            if norms := grad_norm(trainer.lightning_module, self._norm_order, separator):
+            # With several optimizers, only the parameters of the one at work require gradients just now.
+            named = [(name, it) for name, it in trainer.lightning_module.named_parameters() if it.requires_grad]
+            at_work: Any = SimpleNamespace(named_parameters=lambda: named)
+            if norms := grad_norm(at_work, self._norm_order, separator):
                 trainer._hooks.on_module("log_grad_norm", {name: it.round(decimals=4) for name, it in norms.items()})
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from fulmen.core.metric_sync import sync_step
 from fulmen.core.metrics import MetricStore
 from fulmen.data.feed import Item, ResumableFeed
-from fulmen.trainer import preemption
+from fulmen.trainer import preemption, stock
 from fulmen.trainer.alignment import TrainingAgreement
 from fulmen.trainer.evaluation import EvaluationLoop
 from fulmen.trainer.flags import check_maximum
@@ -69,6 +69,7 @@ class TrainingEpochLoop(Loop):
         self._transfer, self._takes_batch_idx = batch_transfer(trainer), accepts(step, 2)
         bare = trainer.dialect.yields_bare_batches
         self._iterator = StepIterator(data_fetcher, bare) if wants_iterator(step) else None
+        self.optimization.has_stock_runtime = stock.has_stock_runtime(trainer)
         self._agreement = TrainingAgreement.if_needed(trainer, data_fetcher)
 
     def on_advance_start(self) -> None:
@@ -90,7 +91,7 @@ class TrainingEpochLoop(Loop):
         batch_idx = progress.batch
         progress.batch, progress.total_batches = batch_idx + 1, progress.total_batches + 1
         progress.phase = STEP
-        progress.is_last_batch = last = last or progress.batch >= trainer.fit_loop.max_batches
+        progress.is_last_batch = last = last or progress.batch >= trainer._fit_loop.max_batches
         optimization.accumulating = not last and progress.batch % trainer.accumulate_grad_batches != 0
         self.store.begin_batch(batch)
 
@@ -139,7 +140,7 @@ class TrainingEpochLoop(Loop):
         trainer = self.trainer
         if trainer.raised_flags or trainer._preempted:
             preemption.act_on_flags(trainer)
-        if trainer.fit_loop._validates:
+        if trainer._fit_loop._validates:
             if self._validation_is_scheduled():
                 self._validate()
             elif trainer.should_stop and trainer.fit_loop._can_stop_early and self._should_check_val_epoch():

@@ -10,13 +10,20 @@ from torch import Tensor
 
 from fulmen.callbacks.early_stopping import describe_missing_monitor
 from fulmen.core.optimizer import LightningOptimizer, LRSchedulerConfig
+from fulmen.trainer import stock
 from fulmen.trainer.progress import ProgressView
 from fulmen.utilities.apply_func import move_data_to_device
 from fulmen.utilities.exceptions import MisconfigurationException
+from fulmen.utilities.optimizers import zero_grad
 from fulmen.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
+
+_CLOSURE_NOT_CALLED = (
+    "The step's closure was never called, so nothing was trained. Your `optimizer_step`, or the optimizer's `step`,"
+    " must call it or pass it on: `optimizer.step(closure=optimizer_closure)`."
+)
 
 
 class Optimization:
@@ -30,14 +37,13 @@ class Optimization:
         self.trainer = trainer
         self.accumulating = False  # whether this batch only adds to the gradients
         self.frequencies: list[int] = []
+        self.has_stock_runtime = False
         self._wrapped: list[LightningOptimizer] = []
 
     def wrapped(self) -> list[LightningOptimizer]:
         """The optimizers as `self.optimizers()` hands them out. Callbacks may replace the Trainer's at any time."""
         optimizers, wrapped = self.trainer._strategy.optimizers, self._wrapped
-        if len(wrapped) != len(optimizers) or any(
-            it._optimizer is not raw for it, raw in zip(wrapped, optimizers, strict=True)
-        ):
+        if [it._optimizer for it in wrapped] != list(optimizers):
             self._wrapped = wrapped = [LightningOptimizer(optimizer, self.trainer) for optimizer in optimizers]
             for optimizer in wrapped:
                 optimizer._on_after_step = self._count_manual_step
@@ -49,9 +55,43 @@ class Optimization:
 
     def run_batch(self, *arguments: Any) -> Any:
         """Train on one batch. Returns the `outputs` of `on_train_batch_end`."""
-        if self.trainer._hooks.module.automatic_optimization:
-            return self.optimize(self.wrapped()[0], arguments)
-        return self.manual_outputs(self.step(*arguments))
+        trainer = self.trainer
+        module = trainer._hooks.module
+        if not module.automatic_optimization:
+            return self.manual_outputs(self.step(*arguments))
+        if (
+            self.has_stock_runtime
+            and trainer.accumulate_grad_batches == 1
+            and trainer.gradient_clip_val is None
+            and not trainer._fit_loop._skip_backward
+            and stock.MODULE.are_kept_by(module)
+            and stock.CALLBACK.are_kept_by(*trainer.callbacks)
+        ):
+            return self._optimize_directly(module, arguments)
+        return self.optimize(self.wrapped()[0], arguments)
+
+    def _optimize_directly(self, module: Any, arguments: tuple[Any, ...]) -> dict[str, Any]:
+        """What `optimize` comes to when none of its hooks does anything."""
+        trainer = self.trainer
+        optimizer, hooks, outputs = trainer._strategy.optimizers[0], trainer._hooks, None
+
+        def closure() -> Tensor | None:
+            nonlocal outputs
+            loss = module.training_step(*arguments)
+            loss, outputs = (loss, {}) if type(loss) is Tensor else self._split(loss)
+            zero_grad(optimizer)
+            if loss is not None:
+                loss.backward()
+                loss = outputs["loss"] = loss.detach()
+            return loss
+
+        hooks.current = "training_step"
+        optimizer.step(closure=closure)
+        hooks.current = None
+        trainer.progress.global_step += 1
+        if outputs is None:
+            raise MisconfigurationException(_CLOSURE_NOT_CALLED)
+        return outputs
 
     def step(self, *arguments: Any) -> Any:
         trainer = self.trainer
@@ -74,7 +114,7 @@ class Optimization:
             if loss is not None:
                 loss = loss if accumulate == 1 else loss / accumulate
                 outputs["loss"] = loss.detach()
-            if trainer.fit_loop._skip_backward:
+            if trainer._fit_loop._skip_backward:
                 return outputs.get("loss")
             if batch_idx % accumulate == 0:
                 hooks.on_all("on_before_zero_grad", optimizer._optimizer)
@@ -92,10 +132,7 @@ class Optimization:
             hooks.on(hooks.module, "optimizer_step", progress.epoch, batch_idx, optimizer, closure)
             progress.global_step += 1
         if outputs is None:
-            raise MisconfigurationException(
-                "The step's closure was never called, so nothing was trained. Your `optimizer_step`, or the"
-                " optimizer's `step`, must call it or pass it on: `optimizer.step(closure=optimizer_closure)`."
-            )
+            raise MisconfigurationException(_CLOSURE_NOT_CALLED)
         return outputs
 
     def _split(self, output: Any) -> tuple[Any, dict[str, Any]]:
