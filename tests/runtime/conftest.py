@@ -1,3 +1,4 @@
+import importlib
 import multiprocessing
 import os
 import signal
@@ -11,6 +12,10 @@ import pytest
 from fulmen import Fabric
 from fulmen.runtime import shutdown, watchdog
 from fulmen.utilities.rank_zero import rank_zero_only
+
+# Each forked rank would otherwise spend seconds on importing these.
+for module in ("torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "fulmen.trainer.trainer"):
+    importlib.import_module(module)
 
 
 @pytest.fixture

@@ -312,9 +312,9 @@ def test_a_saved_loader_resumes_exactly(save_at, options):
     assert rest == {step: ids for step, ids in whole.items() if step > done} and resumed == weights
 
 
-@pytest.mark.parametrize("save_at", [4, (1, "end")])
-def test_loaders_resume_exactly_on_two_ranks(on_ranks, save_at):
-    for whole, rest in on_ranks(lambda fabric: (train(fabric, save_at), train(fabric, resume=True))):
+@pytest.mark.parametrize(("save_at", "ranks"), [(4, 2), ((1, "end"), 2), (1, 3), (3, 3)])
+def test_loaders_resume_exactly_on_several_ranks(on_ranks, save_at, ranks):
+    for whole, rest in on_ranks(lambda fabric: (train(fabric, save_at), train(fabric, resume=True)), ranks):
         assert rest[1] == whole[1] and rest[0].items() < whole[0].items()
 
 

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulmen.core.metrics import Entry, MetricStore, Options, combine
-from fulmen.utilities.apply_func import read_scalars
+from fulmen.core.metrics import Entry, MetricStore, Options, combine, metric_objects
+from fulmen.utilities.apply_func import move_data_to_device, read_scalars
+
+_SKIPPED: Any = None  # stands in `store.unsynced` for the values that a skipped step did not log
 
 
 def _reduce(reduction: str, parts: list[tuple[float, float]]) -> float:
@@ -30,7 +32,7 @@ def _adopt(store: MetricStore, key: Any, description: tuple[Any, ...]) -> Entry:
 
 
 def _exchange(
-    store: MetricStore, strategy: Any, mine: dict[Entry, tuple[Any, Any]], tag: str
+    store: MetricStore, strategy: Any, mine: dict[Entry, tuple[Any, Any]], tag: str, adopts: bool = True
 ) -> dict[Entry, list[Any]]:
     """Each entry that any rank offers, with the (value, weight) of every rank that does."""
     numbers = read_scalars({f"{index}{part}": it[part] for index, it in enumerate(mine.values()) for part in (0, 1)})
@@ -43,7 +45,7 @@ def _exchange(
     }
     parts: dict[Entry, list[Any]] = {}
     for rank, theirs in enumerate(strategy.exchange(offer, tag)):
-        for key, (description, part) in theirs.items():
+        for key, (description, part) in theirs.items() if adopts else ():
             entry = _adopt(store, key, description)
             group = entry.options.sync_dist_group
             if group is None or rank in torch.distributed.get_process_group_ranks(group):
@@ -51,15 +53,60 @@ def _exchange(
     return parts
 
 
+def note_skipped_step(store: MetricStore) -> None:
+    """A step that returned None may have left out `self.log` calls, which the other ranks would wait for."""
+    syncs_steps = any(entry.synced and entry.options.on_step for entry in store.entries.values())
+    if store.distributed and (syncs_steps or not store.skips_unawaited):
+        store.unsynced[_SKIPPED] = 0
+
+
 def sync_step(store: MetricStore, strategy: Any, contribute: bool = True) -> None:
     """Combine the step values that were logged since the last call. Every rank that logged any must call it."""
     pending, store.unsynced = store.unsynced, {}
+    pending.pop(_SKIPPED, None)
+    late = any(entry.hook == "on_train_batch_end" for entry in pending)
+    tag = f"self.log(sync_dist=True) {'after' if late else 'in'} a step"
+    tag += f" (training batch {strategy.flags.position})" if store.training else ""
+    if not pending and not (awaited := strategy.awaited_in(tag)):
+        store.skips_unawaited = store.skips_unawaited or awaited is False  # finding out is slow, so remember it
+        return
     mine = {entry: (entry.latest, weight) for entry, weight in pending.items() if contribute}
-    tag = "self.log(sync_dist=True) in a step"
     for entry, parts in _exchange(store, strategy, mine, tag).items():
         reduction = entry.options.reduce_fx
         weighted = [(value * weight if reduction == "mean" else value, weight) for value, weight in parts]
         entry.latest = _like(entry, entry.latest, _reduce(reduction, weighted))
+
+
+def lend_local_values(store: MetricStore, strategy: Any, borrows: bool) -> None:
+    """Give a rank that had no batch the unsynced values of the first that had, since callbacks monitor them on all."""
+    local = [it for it in store.entries.values() if not it.synced and it.total is not None]
+    mine = {it: (it.total, it.weight) for it in local if it.loader_idx == store.loader_idx}
+    for entry, parts in _exchange(store, strategy, mine, "the end of an evaluation loader", adopts=borrows).items():
+        entry.synced, (entry.total, entry.weight) = False, parts[0]
+
+
+def even_out_metric_lists(module: Any, strategy: Any) -> None:
+    """Add tensors without rows to the states of torchmetrics objects that are lists, until all ranks' fit together.
+
+    torchmetrics gathers such a list item by item, or joined if it is one to concatenate, and needs a dtype for each.
+    """
+    if not (metrics := metric_objects(module)):
+        return
+    states = {(name, key): getattr(it, key) for name, it in metrics.items() for key in it._defaults}
+    lists = {place: items for place, items in states.items() if isinstance(items, list)}
+    mine = {place: (len(items), _emptied(items[0])) for place, items in lists.items() if items}
+    for theirs in strategy.exchange(mine, "the end of an evaluation loader (metric objects)"):
+        for (name, key), (count, empty) in theirs.items():
+            if (name, key) in lists and empty is not None:
+                items, metric = lists[name, key], metrics[name]
+                joined = getattr(metric._reductions[key], "__name__", "") == "dim_zero_cat"
+                items += [move_data_to_device(empty, metric.device)] * ((1 if joined else count) - len(items))
+
+
+def _emptied(item: Any) -> Any:
+    if isinstance(item, Tensor):
+        return torch.empty(0, *item.shape[1:], dtype=item.dtype, device="cpu")
+    return () if isinstance(item, tuple) else None
 
 
 def sync_epoch(store: MetricStore, strategy: Any) -> None:

@@ -11,6 +11,19 @@ from fulmen.data.randomness import Randomness
 from fulmen.data.samplers import batches_in_steps, distribute, index_sampler, is_map_loader, with_sampler
 
 
+def describe_sharding(loader: Any) -> dict[str, Any] | None:
+    """How we have shared out this loader, if we have."""
+    if "_undistributed" not in getattr(loader, "__dict__", ()):
+        return None
+    return {name: getattr(index_sampler(loader), name) for name in ("seed", "shuffle", "rank", "num_replicas")}
+
+
+def has_same_shares(loader: Any, positions: list[dict[str, Any]], world: int) -> bool:
+    """Whether each rank reads what it did before. Ranks that split tensors between them count as one reader."""
+    before, now = positions[0]["sharding"] or {}, describe_sharding(loader) or {}
+    return len(positions) == world and before.get("num_replicas", world) == now.get("num_replicas", world)
+
+
 def _loader_of_old_rank(loader: DataLoader, position: dict[str, Any], rank: int, world: int) -> DataLoader | None:
     original = vars(loader).get("_undistributed", loader)
     sampler = index_sampler(original)
@@ -40,6 +53,9 @@ def remaining_batches(loader: Any, positions: list[dict[str, Any]], rank: int, w
     """This rank's batches of the samples that the old ranks had not reached, or None if those cannot be known."""
     if not is_map_loader(loader) or any(position["at_start"] is None or "own" in position for position in positions):
         return None
+    positions = list({(it["sharding"] or {}).get("rank", old): it for old, it in enumerate(positions)}.values())
+    if sharding := describe_sharding(loader):
+        rank, world = sharding["rank"], sharding["num_replicas"]
     rests = []
     for old_rank, position in enumerate(positions):
         batches = position["plan"]

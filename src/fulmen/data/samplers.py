@@ -128,20 +128,20 @@ def with_sampler(loader: DataLoader, sampler: Any) -> DataLoader:
 def distribute(loader: Any, sampler_kwargs: dict[str, Any] | None, mode: str) -> Any:
     """The loader, reading this rank's share of the data.
 
-    Modes: "train" always shuffles and pads. "fabric" and "padded" pad, and shuffle if the loader did. "evaluate" and
-    "predict" give each sample to one rank only, and "evaluate" evens out the number of steps.
+    Modes: "train" always shuffles and pads. "padded" pads, and shuffles if the loader did. "evaluate" and "predict"
+    give each sample to one rank only, and "evaluate" evens out the number of steps.
     """
     if sampler_kwargs is None or not is_map_loader(loader) or isinstance(index_sampler(loader), DistributedSampler):
         return loader
     original = index_sampler(loader)
-    padded = mode in ("train", "fabric", "padded")
+    padded = mode in ("train", "padded")
     kwargs = {
         "seed": int(os.environ.get("PL_GLOBAL_SEED", 0)),
         "shuffle": mode == "train" or isinstance(original, RandomSampler),
         **sampler_kwargs,
     }
     stock = isinstance(original, (RandomSampler, SequentialSampler)) and original.data_source is loader.dataset
-    if not stock or (mode in ("train", "fabric") and current_dialect().shard_users_sampler):
+    if not stock or (mode == "train" and current_dialect().shard_users_sampler):
         sampler: DistributedSampler = ShardSampler(loader.dataset, original, padded, **kwargs)
     elif padded:
         sampler = DistributedSampler(loader.dataset, **kwargs)

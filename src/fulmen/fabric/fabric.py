@@ -26,6 +26,7 @@ from fulmen.fabric.wrappers import (
     uncompiled,
     unwrap,
 )
+from fulmen.runtime import buckets
 from fulmen.runtime.accelerators import Accelerator
 from fulmen.runtime.resolve import resolve
 from fulmen.runtime.state import collect_state, following_parameters, restore_state
@@ -49,6 +50,13 @@ _NUMBER_DTYPES = {bool: torch.uint8, int: torch.int32, float: torch.float32}
 
 def _as_list(items: Any) -> list[Any]:
     return list(items) if isinstance(items, (list, tuple)) else [] if items is None else [items]
+
+
+def _stand_ins(state: Any, kind: type) -> list[Any]:
+    """The set-up objects of one kind, at any depth of a checkpoint's state."""
+    found: list[Any] = []
+    collect_state(dict(state or {}), found.append)
+    return [it for it in map(uncompiled, found) if isinstance(it, kind)]
 
 
 class Fabric:
@@ -224,7 +232,7 @@ class Fabric:
             if not isinstance(loader, DataLoader):
                 raise TypeError(f"setup_dataloaders takes torch's DataLoader, not {type(loader).__name__}.")
             if use_distributed_sampler and replace_sampler:
-                loader = distribute(loader, strategy.distributed_sampler_kwargs, mode="fabric")
+                loader = distribute(loader, strategy.distributed_sampler_kwargs, mode="padded")
             device = self.device if move_to_device else None
             wrapped.append(_FabricDataLoader(strategy.process_dataloader(loader), device))
             wrapped[-1]._rank_and_world = self.global_rank, self.world_size
@@ -373,7 +381,8 @@ class Fabric:
             raise TypeError(f"filter={filter!r} must map keys of the state to functions `(name, value) -> bool`.")
         for key in filter or ():
             check_choice("A key of filter", key, state, ValueError)
-        state = collect_state(dict(state), self._savable)
+        orders = [buckets.recorded_order(module._forward_module) for module in _stand_ins(state, _FabricModule)]
+        state = collect_state(dict(state), functools.partial(self._savable, orders))
         if "state" in inspect.signature(self._strategy.save_checkpoint).parameters:
             self._strategy.save_checkpoint(path=path, state=state, filter=filter)
         else:
@@ -381,11 +390,12 @@ class Fabric:
         if waits:
             self.barrier()
 
-    def _savable(self, obj: Any) -> Any:
+    def _savable(self, gradient_orders: list[list[int]], obj: Any) -> Any:
         if not isinstance(obj, _FabricDataLoader):
             return unwrap(obj)
         state = obj.state_dict()
-        return state | {"ranks": self._strategy.exchange(state["ranks"][0], "fabric.save()")}
+        ranks = self._strategy.exchange(state["ranks"][0], "fabric.save()")
+        return state | {"ranks": ranks, "gradient_orders": gradient_orders}
 
     def load(
         self,
@@ -397,20 +407,16 @@ class Fabric:
         **legacy: Any,
     ) -> dict[str, Any]:
         """Restore `state` in place, at any depth, and return what else the checkpoint holds (all, without `state`)."""
-        path, loaders = legacy.pop("filepath", path), []
+        path = legacy.pop("filepath", path)
         if legacy or not (state is None or isinstance(state, Mapping)):
             raise TypeError("load takes a path and a dict of objects. To restore a single one, use `load_raw`.")
-
-        def loadable(obj: Any) -> Any:
-            if isinstance(obj, _FabricDataLoader):
-                loaders.append(obj)
-                return obj
-            return unwrap(obj)
-
-        originals = collect_state(dict(state or {}), loadable)
+        originals = collect_state(dict(state or {}), lambda it: it if isinstance(it, _FabricDataLoader) else unwrap(it))
         rest = self._load(path, weights_only, **({} if state is None else {"state": originals, "strict": strict}))
         restore_state(state, originals, lambda *_: None)  # plain values were restored in the copy
-        resume_together(loaders)
+        if loaders := _stand_ins(state, _FabricDataLoader):
+            resume_together(loaders)
+            for module, order in zip(_stand_ins(state, _FabricModule), loaders[0]._gradient_orders, strict=False):
+                buckets.restore_order(uncompiled(module._forward_module), order)
         if state is not None:
             self.barrier()
         return rest

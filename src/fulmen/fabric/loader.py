@@ -46,6 +46,7 @@ class _FabricDataLoader:
         self._epoch, self._next_epoch = 0, 0
         self._resuming: Position | None = None
         self._saved_rng: list[dict[str, Any]] = []  # shared by loaders that are restored together
+        self._gradient_orders: list[list[int]] = []  # of the modules that were saved with it, for `Fabric.load`
         samplers = epoch_samplers(dataloader)
         samplers += [sampler.source for sampler in samplers if hasattr(getattr(sampler, "source", None), "set_epoch")]
         self._listeners = [_EpochListener.of(sampler) for sampler in samplers]
@@ -101,6 +102,7 @@ class _FabricDataLoader:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Return to a position, and to the random state of that moment. An unfinished pass goes on at `iter()`."""
         self._epoch, self._next_epoch, self._stream.inexact = state["epoch"], state["next_epoch"], []
+        self._gradient_orders = state.get("gradient_orders", [])
         within_pass = _is_within_pass(state["ranks"][0])
         position = self._stream.for_this_rank(state["ranks"], *self._rank_and_world, within_pass)
         if _is_within_pass(position):

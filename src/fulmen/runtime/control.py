@@ -5,6 +5,7 @@ read each other's tag at once, and can never pair up with a gradient's all-reduc
 """
 
 import contextlib
+import math
 import os
 import pickle
 import secrets
@@ -169,6 +170,12 @@ class Control:
             self.store.delete_key(place)
             self.store.delete_key(f"{place}/verdict")
         return everyone
+
+    def awaited_in(self, tag: str) -> bool | None:
+        """Wait to see whether the next thing that other ranks do is this exchange. None if they all ask the same."""
+        if self.meet(tag, None, math.inf) is not None:
+            return None
+        return any(other.calls > self.calls and other.waiting == tag for other in self.watchdog.records())
 
     def _all_come(self, place: str, deadline: float) -> bool:
         verdict, pause = f"{place}/verdict", 0.0005

@@ -7,9 +7,15 @@ busy or blocked, with the first position that its rank has not polled yet. The n
 import json
 import threading
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 _NOTHING: frozenset[str] = frozenset()
+
+
+class _Due(NamedTuple):
+    position: int
+    step: int
+    names: frozenset[str]
 
 
 class Flags:
@@ -18,16 +24,21 @@ class Flags:
     def __init__(self) -> None:
         self.pending: set[str] = set()  # posted here and not delivered yet
         self._attention = False
-        self._position = -1
+        self._position = self._step = -1
         self._watchdog: Any = None
 
     def connect(self, watchdog: Any, prefix: str) -> None:
         """Begin a run among several ranks, in which positions start afresh."""
         self._prefix, self._round, self._answered, self._position = prefix, 0, -1, -1
-        self._due: tuple[int, frozenset[str]] | None = None
+        self._due: _Due | None = None
         self._lock = threading.Lock()
         self._watchdog = watchdog
         watchdog.flags = self
+
+    @property
+    def position(self) -> int:
+        """The last position that was polled."""
+        return self._position
 
     def post(self, name: str) -> None:
         """Announce a name. Safe in a signal handler."""
@@ -37,7 +48,7 @@ class Flags:
     def poll(self, position: int) -> frozenset[str]:
         """The names that are due. Every rank must poll the same increasing positions."""
         # `answer` does these two in the opposite order, so a position cannot slip past it unseen.
-        self._position = position
+        self._position, self._step = position, -1
         if not self._attention:
             return _NOTHING
         if self._watchdog is None:
@@ -46,11 +57,18 @@ class Flags:
         with self._lock:
             if self._due is None:  # a `post` of a name that was just being delivered
                 return _NOTHING if self._answered == self._round else self._deliver(_NOTHING)
-            due, names = self._due
-            if position < due:
+            if position < self._due.position:
                 return _NOTHING
-            self._round, self._due = self._round + 1, None
+            names, self._round, self._due = self._due.names, self._round + 1, None
             return self._deliver(names)
+
+    def foresee(self, step: int) -> frozenset[str]:
+        """In a long stretch between two polls: the names that are coming, from the same step on for every rank."""
+        self._step = step
+        if not self._attention or self._watchdog is None:
+            return _NOTHING
+        self._due = self._due or self._agree(self._position + 1)
+        return self._due.names if self._due and step >= self._due.step else _NOTHING
 
     def answer(self, store: Any, position: int | None = None) -> None:
         """Open a round if there is news here, or answer one that another rank opened."""
@@ -60,10 +78,10 @@ class Flags:
                 return
             self._attention, self._answered = True, self._round
             earliest = self._position + 1 if position is None else position
-            store.set(f"{key}/{self._watchdog.rank}", json.dumps([earliest, list(self.pending)]))
+            store.set(f"{key}/{self._watchdog.rank}", json.dumps([earliest, self._step + 1, list(self.pending)]))
             store.set(key, "open")
 
-    def _agree(self, position: int) -> tuple[int, frozenset[str]] | None:
+    def _agree(self, position: int) -> _Due | None:
         watchdog = self._watchdog
         keys = [f"{self._prefix}/{self._round}/{rank}" for rank in range(watchdog.world_size)]
         while not watchdog.departed:
@@ -71,10 +89,10 @@ class Flags:
             if self._answered < self._round:
                 return None
             if watchdog.store.check(keys):
-                positions, names = zip(*map(json.loads, watchdog.store.multi_get(keys)), strict=True)
-                return max(positions), _NOTHING.union(*names)
+                positions, steps, names = zip(*map(json.loads, watchdog.store.multi_get(keys)), strict=True)
+                return _Due(max(positions), max(steps), _NOTHING.union(*names))
             time.sleep(0.005)
-        return position, frozenset(self.pending)
+        return _Due(position, 0, frozenset(self.pending))
 
     def _deliver(self, names: frozenset[str]) -> frozenset[str]:
         self._attention = False

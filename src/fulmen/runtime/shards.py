@@ -87,7 +87,8 @@ def save(checkpoint: dict[str, Any], path: PathLike, rank: int, exchange: Exchan
     partial = exchange(partial, "a sharded save")[0]
     rest, tensors = _split(checkpoint)
     with _plain_errors(OSError, f"The checkpoint {path} could not be written"):
-        dcp.save(tensors or {}, checkpoint_id=partial)
+        # Buffers differ between the ranks, and the first one's count, as they do in a single file.
+        dcp.save(tensors or {}, checkpoint_id=partial, planner=dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True))
     if rank == 0:
         serialization.save(rest, f"{partial}/{_REST}")
         if files.exists(path):

@@ -201,4 +201,6 @@ class Watchdog:
     def _judge(self) -> None:
         if culprits := find_disagreement(self.records(), self.world_size):
             lines = [str(record) for record in sorted(culprits, key=lambda record: record.rank)]
+            self.leave(f"the ranks disagree: {'; '.join(lines)}")
+            time.sleep(3 * TICK_SECONDS)  # for the others to hear of it, before the store goes with this process
             shutdown.abort(describe_disagreement(lines), blocked=True)

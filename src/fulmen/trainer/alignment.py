@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from fulmen.core.metric_sync import even_out_metric_lists, lend_local_values
 from fulmen.data.feed import Feed
 from fulmen.data.sizes import has_iterable_dataset
+from fulmen.trainer.preemption import until_preempted
 from fulmen.utilities.apply_func import move_data_to_device
 from fulmen.utilities.rank_zero import rank_zero_warn
 
@@ -66,32 +69,45 @@ def aligned_batches(trainer: Trainer, feed: Feed) -> Iterator[Any]:
 
     `trainer.is_filler_step` is set while a filler is in use.
     """
-    strategy = trainer.strategy
     batches = (item[0] for item in feed)
-    lengths = strategy.exchange(feed.length if _length_is_certain(feed) else None, "the start of an evaluation")
-    if strategy.world_size == 1 or (None not in lengths and len(set(lengths)) == 1):
-        yield from batches
-        return
-    spare, end, first_round = None, object(), True
-    while True:
+    return batches if trainer.world_size == 1 else _on_several_ranks(trainer, feed, batches)
+
+
+def _on_several_ranks(trainer: Trainer, feed: Feed, batches: Iterator[Any]) -> Iterator[Any]:
+    lengths = trainer.strategy.exchange(feed.length if _length_is_certain(feed) else None, "the start of an evaluation")
+    if None in lengths or len(set(lengths)) > 1:
+        batches = _with_fillers(trainer, batches, None if None in lengths else lengths)
+    yield from until_preempted(trainer, batches) if trainer.state.fn == "fit" else batches
+    even_out_metric_lists(trainer.lightning_module, trainer.strategy)
+
+
+def _with_fillers(trainer: Trainer, batches: Iterator[Any], lengths: list[int] | None) -> Iterator[Any]:
+    """Every rank takes the first step, which shows whether steps communicate. If not, each then goes its own way."""
+    strategy, end = trainer.strategy, object()
+    spare, began = None, []
+    for step in itertools.count():
         batch = next(batches, end)
-        having = strategy.exchange(batch is not end, "the next evaluation batch")
+        if lengths is None:
+            having = strategy.exchange(batch is not end, "the next evaluation batch")
+        else:
+            having = [step < length for length in lengths]
         if not any(having):
-            return
-        if first_round and not all(having):
-            spare = strategy.broadcast(None if batch is end else move_data_to_device(batch, "cpu"), having.index(True))
-        if not first_round and not all(having):
+            break
+        if not all(having):
             rank_zero_warn(
-                "Evaluation steps communicate and the ranks have uneven data, so some repeat a batch. Logged metrics"
-                " leave it out; results that you collect yourself should skip it if `trainer.is_filler_step`."
+                "A rank has run out of evaluation batches, and repeats one to keep in step. Logged metrics leave that"
+                " out; results that you collect yourself should skip it if `trainer.is_filler_step`."
             )
+        if step == 0 and not all(began := having):
+            spare = strategy.broadcast(None if batch is end else move_data_to_device(batch, "cpu"), having.index(True))
         collectives = strategy.collective_count
         trainer.is_filler_step = batch is end
         yield (spare := spare if batch is end else batch)
         trainer.is_filler_step = False
-        if first_round:
+        if step == 0:
             communicated = strategy.is_sharded or strategy.collective_count != collectives
             if not any(strategy.exchange(communicated, "whether evaluation steps communicate")):
                 yield from batches
-                return
-        first_round = False
+                break
+    if not all(began) and trainer._store is not None:
+        lend_local_values(trainer._store, strategy, borrows=not began[trainer.global_rank])

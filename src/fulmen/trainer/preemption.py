@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import re
 import signal
@@ -22,7 +23,7 @@ from fulmen.utilities.rank_zero import rank_zero_info
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
 
-_SIGTERM, _REQUEUE = "sigterm", "requeue"
+_SIGTERM, _REQUEUE, _SHOULD_STOP = "sigterm", "requeue", "should_stop"
 
 
 def _slurm(trainer: Trainer) -> Any:
@@ -55,7 +56,7 @@ def handling_signals(trainer: Trainer) -> Iterator[None]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        trainer.strategy.flags.pending.difference_update((_SIGTERM, _REQUEUE))
+        trainer.strategy.flags.pending.difference_update((_SIGTERM, _REQUEUE, _SHOULD_STOP))
     if trainer.received_sigterm:  # it came after the last step, with nothing left to save
         raise SIGTERMException
 
@@ -63,6 +64,8 @@ def handling_signals(trainer: Trainer) -> Iterator[None]:
 def _note(trainer: Trainer, flags: Any) -> None:
     if _SIGTERM in flags:
         trainer.received_sigterm = True
+    if _SHOULD_STOP in flags:
+        trainer.should_stop = True
     trainer._preempted = trainer._preempted or next((flag for flag in (_REQUEUE, _SIGTERM) if flag in flags), None)
 
 
@@ -70,6 +73,27 @@ def act_on_flags(trainer: Trainer) -> None:
     """After a batch. Several ranks first finish accumulating, as each holds gradients of its own until then."""
     _note(trainer, trainer.raised_flags)
     if trainer._preempted and not (trainer.world_size > 1 and trainer.fit_loop._should_accumulate()):
+        stop(trainer)
+
+
+def agree_to_stop(trainer: Trainer) -> None:
+    """`should_stop` holds at once if every rank has set it. Otherwise it becomes a flag, to stop all in one step."""
+    strategy, may_stop = trainer.strategy, trainer.fit_loop._can_stop_early
+    if trainer.world_size > 1 and may_stop and strategy.meet(_SHOULD_STOP, None, math.inf) is None:
+        trainer.should_stop = False
+        strategy.flags.post(_SHOULD_STOP)
+
+
+def until_preempted(trainer: Trainer, batches: Iterator[Any]) -> Iterator[Any]:
+    """A validation's batches on several ranks. It may outlast the time to save in, so it is left and later redone."""
+    flags = trainer.strategy.flags
+    for step, batch in enumerate(batches):
+        yield batch
+        if trainer._preempted or not flags.foresee(step).isdisjoint((_SIGTERM, _REQUEUE)):
+            break
+    for pending in trainer.strategy.exchange(list(flags.pending), "the end of a validation loader"):
+        _note(trainer, pending)
+    if trainer._preempted:
         stop(trainer)
 
 

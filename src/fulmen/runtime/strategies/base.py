@@ -285,7 +285,7 @@ class Strategy:
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         """Run the module's `training_step` in the precision's context, through the wrapper."""
-        module = self._lightning_module
+        module = self._lightning_module  # `_step` has this shortcut too, but here each call counts
         if type(self._precision_plugin) is Precision and self._model is module:
             return module.training_step(*args, **kwargs)
         return self._step("training_step", "train_step_context", args, kwargs)
@@ -390,6 +390,10 @@ class Strategy:
     def meet(self, key: str, obj: Any = None, timeout: float = 30) -> list[Any] | None:
         """Like `exchange` if every rank calls it with this key. If one does not, the callers get None."""
         return [obj]
+
+    def awaited_in(self, tag: str) -> bool | None:
+        """Whether other ranks' next collective is the exchange with this tag. None if no rank can say."""
+        return None
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         """Combine a tensor over the ranks."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
+from fulmen.runtime import buckets
 from fulmen.runtime.accelerators import Accelerator
 from fulmen.runtime.checkpoint_io import CheckpointIO
 from fulmen.runtime.environments import ClusterEnvironment
@@ -94,6 +95,7 @@ class DDPStrategy(ProcessGroupStrategy):
             self._ddp_kwargs.setdefault("find_unused_parameters", True)
         # The CLI learns which keywords the constructor takes by reading this call.
         wrapper = DistributedDataParallel(module, device_ids=self.determine_ddp_device_ids(), **self._ddp_kwargs)
+        buckets.record_order(wrapper)
         if hook := self._ddp_comm_hook:
             hook = self._ddp_comm_wrapper(hook) if self._ddp_comm_wrapper else hook
             wrapper.register_comm_hook(self._ddp_comm_state, hook)
@@ -133,7 +135,10 @@ class DDPStrategy(ProcessGroupStrategy):
     # Steps
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        module, model = self._lightning_module, self._model
         try:
+            if type(self._precision_plugin) is Precision and model is not module and module.automatic_optimization:
+                return call_through(model, module, module.training_step, args, kwargs)
             return self._step("training_step", "train_step_context", args, kwargs)
         except RuntimeError as error:
             if _UNUSED_PARAMETERS not in str(error):
@@ -186,9 +191,9 @@ class DDPStrategy(ProcessGroupStrategy):
         if not self._expects_gradients():
             return
         wrapper = self._wrapper
-        parameters = [parameter for parameter in wrapper.parameters() if parameter.requires_grad]
+        parameters = buckets.trainable(wrapper)
         with self._skipped_step(parameters):
-            nothing: Any = sum(parameter.flatten()[:0].sum().real.float() for parameter in parameters)
+            nothing = buckets.empty_loss(wrapper, parameters[::-1])
             wrapper.reducer.prepare_for_backward([nothing] if wrapper.find_unused_parameters else [])
             self.precision_plugin.pre_backward(nothing, None).backward()
 

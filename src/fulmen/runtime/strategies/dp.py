@@ -12,6 +12,7 @@ from fulmen.runtime.precision import Precision
 from fulmen.runtime.strategies.base import Strategy
 from fulmen.runtime.strategies.parallel import ParallelStrategy
 from fulmen.utilities.apply_func import apply_to_collection
+from fulmen.utilities.overrides import is_overridden
 
 
 class _StepAsForward(Module):
@@ -64,11 +65,21 @@ class DataParallelStrategy(ParallelStrategy):
     def _run_step(self, name: str, args: Any, kwargs: Any) -> Any:
         output = self.model(name, *args, **kwargs)
         # A `*_step_end` hook wants each GPU's part. Without one, the parts of a loss or a metric are averaged.
-        if name == "predict_step" or callable(getattr(self.lightning_module, f"{name}_end", None)):
+        if name == "predict_step" or is_overridden(f"{name}_end", self.lightning_module):
             return output
-        if isinstance(output, dict) and name == "training_step":
+        return getattr(self, f"{name}_end")(output)
+
+    def training_step_end(self, output: Any) -> Any:
+        """The step's output, with the mean of the GPUs' losses."""
+        if isinstance(output, dict):
             return output | {"loss": self.reduce(output["loss"])} if "loss" in output else output
         return self.reduce(output)
+
+    def validation_step_end(self, output: Any) -> Any:
+        """The mean of the GPUs' outputs."""
+        return self.reduce(output)
+
+    test_step_end = validation_step_end
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         return batch  # the wrapper sends each GPU its part

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
@@ -172,10 +172,17 @@ class FSDPStrategy(ShardedStrategy):
         inside = {part for unit in fsdp_units(module) for part in unit.modules()}
         free = [part for part in module.modules() if part not in inside]
         materialise(free, self.root_device)
-        for _, tensor in (pair for part in free for pair in own_tensors(part) if not is_dtensor(pair[1])):
-            on_device = tensor.detach().to(self.root_device).contiguous()
-            dist.broadcast(on_device, 0)
-            tensor.detach().copy_(on_device)
+        self._copy_from_first_rank(tensor for part in free for _, tensor in own_tensors(part))
+
+    def _copy_from_first_rank(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if not is_dtensor(tensor):
+                on_device = tensor.detach().to(self.root_device).contiguous()
+                dist.broadcast(on_device, 0)
+                tensor.detach().copy_(on_device)
+
+    def sync_buffers(self) -> None:
+        self._copy_from_first_rank(self.lightning_module.buffers())  # the ones that a checkpoint holds
 
     def _move_the_rest(self, module: Module) -> None:
         if not self._offloads:

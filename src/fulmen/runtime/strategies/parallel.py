@@ -174,6 +174,9 @@ class ParallelStrategy(Strategy):
         control = self._control
         return control.meet(key, obj, timeout) if control else [obj] if self.world_size == 1 else None
 
+    def awaited_in(self, tag: str) -> bool | None:
+        return control.awaited_in(tag) if (control := self._control) else None
+
     def barrier(self, name: str | None = None) -> None:
         self.exchange(None, "barrier()")
 
