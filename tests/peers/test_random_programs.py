@@ -1,0 +1,52 @@
+"""Programs drawn from seeds behave on fulmen as on Lightning: hooks, logs, files and weights."""
+
+import json
+import math
+import os
+import pathlib
+
+import pytest
+
+HERE = pathlib.Path(__file__).parent
+SEEDS = int(os.environ.get("PEER_SEEDS", 120))
+
+
+def differences(theirs, ours, path=""):
+    """Weights are compared by their hash; logged numbers may differ in the order of their sums."""
+    if isinstance(theirs, dict) and isinstance(ours, dict) and theirs.keys() == ours.keys():
+        for key in theirs:
+            yield from differences(theirs[key], ours[key], f"{path}/{key}")
+    elif isinstance(theirs, list) and isinstance(ours, list) and len(theirs) == len(ours):
+        for index, pair in enumerate(zip(theirs, ours, strict=True)):
+            yield from differences(*pair, f"{path}/{index}")
+    elif isinstance(theirs, float) and isinstance(ours, float):
+        if not math.isclose(theirs, ours, rel_tol=1e-5, abs_tol=1e-6):
+            yield f"{path}: {theirs} against our {ours}"
+    elif theirs != ours:
+        yield f"{path}: {str(theirs)[:300]} against our {str(ours)[:300]}"
+
+
+@pytest.mark.parametrize("dialect", ["2", "1.9"])
+def test_one_process(run_on, tmp_path, dialect):
+    arguments = (HERE / "random_programs.py", dialect, 0, SEEDS, tmp_path)
+    theirs, ours = (
+        [
+            json.loads(line)
+            for line in run_on(framework, dialect, *arguments, timeout=1200).splitlines()
+            if line.startswith("{")
+        ]
+        for framework in ("lightning", "fulmen")
+    )
+    valid = [pair for pair in zip(theirs, ours, strict=True) if "error" not in pair[0]["trace"]]
+    assert len(valid) > 0.9 * SEEDS
+    found = {(first["seed"], first["program"]): next(differences(first, second), None) for first, second in valid}
+    assert not {program: difference for program, difference in found.items() if difference}
+
+
+def test_two_processes_in_19(run_on, tmp_path):
+    results = {}
+    for framework in ("lightning", "fulmen"):
+        run_on(framework, "1.9", HERE / "random_ddp_programs.py", 8, tmp_path / framework)
+        results[framework] = [json.loads((tmp_path / f"{framework}.{rank}").read_text()) for rank in (0, 1)]
+    assert len(results["lightning"][0]) == 8
+    assert not list(differences(results["lightning"], results["fulmen"]))
