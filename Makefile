@@ -4,6 +4,9 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 PYTEST_ARGS ?= -q
 
+# Tests start many processes, and without cached bytecode each would compile the source anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint format test-peers test-integrations test-clients test-xla bench clean
 
 demo: .venv/demo.stamp
@@ -32,12 +35,13 @@ test-clients: .venv-clients/clients.stamp
 
 # torch_xla works with one torch only, which is also the oldest that we support, so the core tests run there too.
 # The variables keep torch_xla on its CPU client and away from the cloud's metadata server.
+CORE_TESTS = tests/trainer tests/runtime tests/files tests/callbacks tests/loggers
 test-xla: .venv-xla/xla.stamp
 	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python -m pytest tests/xla $(PYTEST_ARGS)
-	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python -m pytest $(PYTEST_ARGS)
+	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python -m pytest $(CORE_TESTS) $(PYTEST_ARGS)
 
 bench: .venv-bench/bench.stamp
-	.venv-bench/bin/python benchmarks/compare.py
+	.venv-bench/bin/python benchmarks/compare.py $(BENCH_ARGS)
 	.venv-bench/bin/python benchmarks/scaling.py
 
 clean:

@@ -8,6 +8,7 @@ from fulmen.runtime.accelerators import (
     MPSAccelerator,
     find_usable_cuda_devices,
 )
+from fulmen.runtime.xla.accelerator import XLAAccelerator
 
 ACCELERATOR_REGISTRY = AcceleratorRegistry
 
@@ -18,5 +19,6 @@ __all__ = [
     "CPUAccelerator",
     "CUDAAccelerator",
     "MPSAccelerator",
+    "XLAAccelerator",
     "find_usable_cuda_devices",
 ]

@@ -13,6 +13,7 @@ from fulmen.runtime.environments import (
 from fulmen.runtime.layer_sync import LayerSync, TorchSyncBatchNorm
 from fulmen.runtime.precision import DoublePrecision, FSDPPrecision, HalfPrecision, MixedPrecision, Precision
 from fulmen.runtime.unsupported import BitsandbytesPrecision, DeepSpeedPrecision, TransformerEnginePrecision
+from fulmen.runtime.xla.plugins import XLABf16Precision, XLACheckpointIO, XLAEnvironment, XLAPrecision
 
 __all__ = [
     "AsyncCheckpointIO",
@@ -35,4 +36,8 @@ __all__ = [
     "TorchElasticEnvironment",
     "TorchSyncBatchNorm",
     "TransformerEnginePrecision",
+    "XLABf16Precision",
+    "XLACheckpointIO",
+    "XLAEnvironment",
+    "XLAPrecision",
 ]

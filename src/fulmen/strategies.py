@@ -8,6 +8,9 @@ from fulmen.runtime.strategies.fsdp import FSDPStrategy
 from fulmen.runtime.strategies.model_parallel import ModelParallelStrategy
 from fulmen.runtime.strategies.parallel import ParallelStrategy
 from fulmen.runtime.unsupported import DeepSpeedStrategy
+from fulmen.runtime.xla.base import SingleDeviceXLAStrategy, SingleTPUStrategy
+from fulmen.runtime.xla.replicas import TPUSpawnStrategy, XLAStrategy
+from fulmen.runtime.xla.spmd import XLAFSDPStrategy, XLASPMDStrategy
 
 STRATEGY_REGISTRY = StrategyRegistry
 
@@ -21,6 +24,12 @@ __all__ = [
     "ModelParallelStrategy",
     "ParallelStrategy",
     "SingleDeviceStrategy",
+    "SingleDeviceXLAStrategy",
+    "SingleTPUStrategy",
     "Strategy",
     "StrategyRegistry",
+    "TPUSpawnStrategy",
+    "XLAFSDPStrategy",
+    "XLASPMDStrategy",
+    "XLAStrategy",
 ]

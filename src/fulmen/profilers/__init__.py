@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from fulmen.profilers.profiler import PassThroughProfiler, Profiler
-from fulmen.profilers.python import AdvancedProfiler, SimpleProfiler
-from fulmen.profilers.pytorch import PyTorchProfiler
 from fulmen.utilities.exceptions import MisconfigurationException, did_you_mean
+from fulmen.utilities.imports import on_first_use
 
-__all__ = ["AdvancedProfiler", "PassThroughProfiler", "Profiler", "PyTorchProfiler", "SimpleProfiler"]
+if TYPE_CHECKING:
+    from fulmen.profilers.python import AdvancedProfiler, SimpleProfiler
+    from fulmen.profilers.pytorch import PyTorchProfiler
+    from fulmen.profilers.xla import XLAProfiler
 
-_BY_NAME: dict[str, Callable[[], Profiler]] = {
-    "simple": SimpleProfiler,
-    "advanced": AdvancedProfiler,
-    "pytorch": PyTorchProfiler,
-}
+__all__ = ["AdvancedProfiler", "PassThroughProfiler", "Profiler", "PyTorchProfiler", "SimpleProfiler", "XLAProfiler"]
+
+_HOMES = {"SimpleProfiler": "python", "AdvancedProfiler": "python", "PyTorchProfiler": "pytorch", "XLAProfiler": "xla"}
+_BY_NAME = {name.removesuffix("Profiler").lower(): name for name in _HOMES}
+__getattr__, __dir__ = on_first_use(__name__, _HOMES)
 
 
 def resolve_profiler(flag: Profiler | str | None) -> Profiler:
@@ -25,7 +27,7 @@ def resolve_profiler(flag: Profiler | str | None) -> Profiler:
     if isinstance(flag, Profiler):
         return flag
     if isinstance(flag, str) and flag.lower() in _BY_NAME:
-        return _BY_NAME[flag.lower()]()
+        return __getattr__(_BY_NAME[flag.lower()])()
     raise MisconfigurationException(
         f"`profiler` must be a Profiler or one of {list(_BY_NAME)}, not {flag!r}.{did_you_mean(str(flag), _BY_NAME)}"
     )

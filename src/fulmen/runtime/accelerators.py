@@ -15,6 +15,11 @@ from fulmen.utilities.imports import require
 class Accelerator(ABC):
     """A kind of device. Subclass it and add it to `AcceleratorRegistry` to train on new hardware."""
 
+    def check_available(self, error: type[Exception]) -> None:
+        """Raise `error` if a run cannot use this kind of device here."""
+        if not self.is_available():
+            raise error(f"{type(self).__name__} finds no device here. Use accelerator='cpu' or 'auto'.")
+
     def setup_device(self, device: torch.device) -> None:  # noqa: B027
         """Make `device` the current one in this process."""
 
@@ -216,3 +221,5 @@ AcceleratorRegistry = Registry("accelerator")
 CPUAccelerator.register_accelerators(AcceleratorRegistry)
 CUDAAccelerator.register_accelerators(AcceleratorRegistry)
 MPSAccelerator.register_accelerators(AcceleratorRegistry)
+for _name in ("tpu", "xla"):
+    AcceleratorRegistry.register(_name, "fulmen.runtime.xla.accelerator:XLAAccelerator", "XLAAccelerator")

@@ -1,6 +1,7 @@
 """Floating-point formats: what is cast, when, and how gradients are scaled and clipped."""
 
 import contextlib
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -32,15 +33,21 @@ def cast_floats(data: Any, dtype: torch.dtype) -> Any:
     return apply_to_collection(data, Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
 
+_dtypes_to_restore: list[torch.dtype] = []  # one stack for all threads, as replicas may leave in any order
+_switching_dtype = threading.Lock()
+
+
 @contextlib.contextmanager
 def default_dtype(dtype: torch.dtype) -> Iterator[None]:
     """Create floating-point tensors in `dtype` within the block."""
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
+    with _switching_dtype:
+        _dtypes_to_restore.append(torch.get_default_dtype())
+        torch.set_default_dtype(dtype)
     try:
         yield
     finally:
-        torch.set_default_dtype(before)
+        with _switching_dtype:
+            torch.set_default_dtype(_dtypes_to_restore.pop())
 
 
 def clip_by_norm(

@@ -17,13 +17,16 @@ from fulmen.runtime.strategies.base import SingleDeviceStrategy, Strategy
 from fulmen.runtime.strategies.ddp import DDPStrategy
 from fulmen.runtime.strategies.parallel import ParallelStrategy
 from fulmen.runtime.unsupported import UNSUPPORTED_NAMES, refuse
+from fulmen.runtime.xla import register_xla_strategies
 from fulmen.utilities.dialect import current_dialect
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
+from fulmen.utilities.imports import is_installed
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
 
 StrategyRegistry = Registry("strategy")
 StrategyRegistry.register("single_device", SingleDeviceStrategy, "One process on one device")
 DDPStrategy.register_strategies(StrategyRegistry)
+register_xla_strategies(StrategyRegistry)
 _HERE = "fulmen.runtime.strategies"
 StrategyRegistry.register("dp", f"{_HERE}.dp:DataParallelStrategy", "One process that splits batches over its GPUs")
 for _name in ("fsdp", "fsdp_native"):
@@ -71,7 +74,9 @@ def resolve(
     if getattr(strategy, "strategy_name", None) == "dp" and device_type == "cpu":
         rank_zero_warn("strategy='dp' splits batches over GPUs. On the CPU, 'ddp' is used instead.")
         strategy = StrategyRegistry.get("ddp")
-    if strategy is None and (len(parallel_devices) > 1 or num_nodes > 1):
+    if device_type == "xla" or _runs_on_xla(strategy):
+        strategy = _xla_strategy(strategy, accelerator, parallel_devices, num_nodes)
+    elif strategy is None and (len(parallel_devices) > 1 or num_nodes > 1):
         environment = environment or detect_environment()
         strategy = StrategyRegistry.get(_default_parallel_strategy(environment, num_nodes, for_fabric))
     elif strategy is None or getattr(strategy, "_takes_device", False):
@@ -145,7 +150,7 @@ def _named_strategy(strategy: Any) -> Any:
     _refuse_unsupported(name, StrategyRegistry)
     check_choice("strategy", name, ["auto", *StrategyRegistry], ValueError)
     built = StrategyRegistry.get(name)
-    built._takes_device = type(built) is SingleDeviceStrategy
+    built._takes_device = name in ("single_device", "single_xla", "single_tpu")
     return built
 
 
@@ -180,6 +185,8 @@ def _take_parts(strategy: Any, accelerator: Any, given: dict[type, Any], precisi
         return strategy.accelerator
     if strategy.accelerator is not None and not reused:
         raise error(ValueError)(f"The {owner} has its own accelerator, so leave accelerator={accelerator!r} out.")
+    if _runs_on_xla(strategy):
+        return "tpu" if unset else accelerator
     devices = getattr(strategy, "_parallel_devices", None)
     if isinstance(strategy, SingleDeviceStrategy) and not getattr(strategy, "_takes_device", False):
         devices = [strategy.root_device]
@@ -196,7 +203,10 @@ def _accelerator(flag: Any, error: Error) -> Accelerator:
     if flag is None and current_dialect().default_to_cpu:
         flag = "cpu"
     if flag in (None, "auto", "gpu"):
-        found = next((kind.name() for kind in (MPSAccelerator, CUDAAccelerator) if kind.is_available()), "cpu")
+        kinds: list[Any] = [MPSAccelerator, CUDAAccelerator]
+        if flag != "gpu" and is_installed("torch_xla"):
+            kinds.insert(0, AcceleratorRegistry.factory("tpu"))
+        found = next((kind.name() for kind in kinds if kind.is_available()), "cpu")
         if flag == "gpu" and found == "cpu":
             raise error(RuntimeError)("accelerator='gpu', but this machine shows none. Use 'cpu' or 'auto'.")
         flag = found
@@ -204,9 +214,28 @@ def _accelerator(flag: Any, error: Error) -> Accelerator:
         _refuse_unsupported(flag, AcceleratorRegistry)
         check_choice("accelerator", flag, ["auto", "gpu", *AcceleratorRegistry], ValueError)
         flag = AcceleratorRegistry.get(flag)
-    if not flag.is_available():
-        raise error(RuntimeError)(f"{type(flag).__name__} finds no device here. Use accelerator='cpu' or 'auto'.")
+    flag.check_available(error(RuntimeError))
     return flag
+
+
+def _xla_strategy(strategy: Any, accelerator: Accelerator, devices: list[torch.device], num_nodes: int) -> Strategy:
+    if getattr(devices[0], "type", None) != "xla":
+        raise ValueError(f"{type(strategy).__name__} needs accelerator='tpu', not a {type(accelerator).__name__}.")
+    if strategy is None and (len(devices) > 1 or num_nodes > 1):
+        return StrategyRegistry.get("xla")
+    if strategy is None or getattr(strategy, "_takes_device", False):
+        return StrategyRegistry.factory("single_xla")(devices[0])
+    if not _runs_on_xla(strategy):
+        raise ValueError(f"{type(strategy).__name__} cannot run on TPUs. Use strategy='auto', 'xla' or 'xla_spmd'.")
+    if not isinstance(strategy, (SingleDeviceStrategy, ParallelStrategy)):  # SPMD
+        if num_nodes > 1:
+            raise ValueError(f"strategy='xla_spmd' runs on one machine, not num_nodes={num_nodes}. Use 'xla'.")
+        strategy.parallel_devices = devices
+    return strategy
+
+
+def _runs_on_xla(strategy: Any) -> bool:
+    return getattr(strategy, "runs_on_xla", False)
 
 
 def _devices(accelerator: Accelerator, flag: Any) -> list[torch.device]:
@@ -229,7 +258,12 @@ def _default_parallel_strategy(environment: ClusterEnvironment, num_nodes: int, 
 def _precision(name: str, device_type: str) -> Precision:
     if name == "64-true" and device_type == "mps":
         raise ValueError("MPS has no float64. Use another precision, or accelerator='cpu'.")
-    if name == "16-mixed" and device_type == "cpu":
-        rank_zero_warn("precision='16-mixed' is for GPUs. On the CPU, 'bf16-mixed' is used instead.")
+    if name == "16-mixed" and device_type in ("cpu", "xla"):
+        place = "the CPU" if device_type == "cpu" else "TPUs"
+        rank_zero_warn(f"precision='16-mixed' is for GPUs. On {place}, 'bf16-mixed' is used instead.")
         name = "bf16-mixed"
+    if device_type == "xla":
+        from fulmen.runtime.xla.plugins import XLAPrecision
+
+        return XLAPrecision(name)
     return precision_for(name, device_type)
