@@ -151,6 +151,7 @@ class MetricStore:
         self.in_steps = False  # whether readers see step values; otherwise they see the epoch's
         self.has_step_values = False
         self.distributed = False
+        self.skips_unawaited = False  # whether other ranks have gone past a step that we skipped without syncing
         self.loader_idx: int | None = None
         self.batch: Any = None
         self.batch_size: int | None = None

@@ -41,7 +41,7 @@ class LightningModule(  # type: ignore[misc]
     _declares_hooks = True
     __jit_unused_properties__: ClassVar[list[str]] = """automatic_optimization current_epoch device device_mesh dtype
     example_input_array fabric global_rank global_step hparams hparams_initial local_rank logger loggers on_gpu
-    strict_loading trainer""".split()  # noqa: SIM905
+    strict_loading trainer _current_fx_name""".split()  # noqa: SIM905
     CHECKPOINT_HYPER_PARAMS_KEY = "hyper_parameters"
     CHECKPOINT_HYPER_PARAMS_NAME = "hparams_name"
     CHECKPOINT_HYPER_PARAMS_TYPE = "hparams_type"

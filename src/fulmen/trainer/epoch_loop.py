@@ -140,9 +140,13 @@ class TrainingEpochLoop(Loop):
         trainer = self.trainer
         if trainer.raised_flags or trainer._preempted:
             preemption.act_on_flags(trainer)
+        if trainer.should_stop:
+            preemption.agree_to_stop(trainer)
         if trainer._fit_loop._validates:
             if self._validation_is_scheduled():
                 self._validate()
+                if trainer.should_stop:
+                    preemption.agree_to_stop(trainer)
             elif trainer.should_stop and trainer.fit_loop._can_stop_early and self._should_check_val_epoch():
                 trainer.fit_loop.note_stop()
                 self._validate()

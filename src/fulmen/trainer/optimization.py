@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from fulmen.callbacks.early_stopping import describe_missing_monitor
+from fulmen.core.metric_sync import note_skipped_step
 from fulmen.core.optimizer import LightningOptimizer, LRSchedulerConfig
 from fulmen.trainer import stock
 from fulmen.trainer.progress import ProgressView
@@ -121,6 +122,7 @@ class Optimization:
                 hooks.on(hooks.module, "optimizer_zero_grad", progress.epoch, batch_idx, optimizer._optimizer)
             if loss is None:
                 trainer._strategy.backward_without_loss()
+                note_skipped_step(trainer.fit_loop.epoch_loop.store)
                 return None
             self.backward(loss)
             return outputs["loss"]
