@@ -1,5 +1,6 @@
 """Checkpoints in S3, against moto's server on loopback."""
 
+import csv
 import os
 import pickle
 
@@ -57,16 +58,24 @@ def test_errors_name_the_file(bucket):
 
 
 def test_a_run_keeps_its_checkpoints_and_logs_there_and_resumes(bucket):
+    class Model(BoringModel):
+        def on_train_epoch_end(self):
+            self.log("done", float(self.current_epoch))
+
     def fit(epochs):
         checkpoint = ModelCheckpoint(f"{bucket}/checkpoints", save_last=True)
         limits = {"max_epochs": epochs, "limit_train_batches": 2, "limit_val_batches": 0}
-        trainer = L.Trainer(callbacks=[checkpoint], logger=CSVLogger(bucket), enable_progress_bar=False, **limits)
-        trainer.fit(model := BoringModel(), ckpt_path="last" if epochs > 2 else None)
+        trainer = L.Trainer(
+            callbacks=[checkpoint], logger=CSVLogger(bucket, version=0), enable_progress_bar=False, **limits
+        )
+        trainer.fit(model := Model(), ckpt_path="last" if epochs > 2 else None)
         return trainer, model
 
     fit(2)
     trainer, model = fit(3)
     assert files.listdir(f"{bucket}/checkpoints") == ["epoch=2-step=6.ckpt", "last.ckpt"]
-    assert files.listdir(f"{bucket}/lightning_logs") == ["version_0", "version_1"]
+    with files.open_file(f"{bucket}/lightning_logs/version_0/metrics.csv", "r") as file:
+        assert [row["done"] for row in csv.DictReader(file)] == ["0.0", "1.0", "2.0"]
+    assert CSVLogger(bucket).version == 1
     reloaded = BoringModel.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
     assert torch.equal(reloaded.layer.weight, model.layer.weight)

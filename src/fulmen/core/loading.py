@@ -10,7 +10,7 @@ import torch
 
 from fulmen.runtime import shards
 from fulmen.runtime.state import load_plain_state_dict
-from fulmen.utilities import serialization
+from fulmen.utilities import files, serialization
 from fulmen.utilities.apply_func import move_data_to_device
 from fulmen.utilities.dialect import current_dialect
 from fulmen.utilities.overrides import is_overridden
@@ -54,6 +54,8 @@ def _read_hparams(path: Any) -> Any:
     extension = str(path).rpartition(".")[2].lower()
     if extension not in ("csv", "yml", "yaml"):
         raise ValueError(f"hparams_file={str(path)!r} must end in .yaml, .yml or .csv.")
+    if not files.exists(path):
+        raise FileNotFoundError(f"hparams_file={str(path)!r} does not exist.")
     read = serialization.load_hparams_from_tags_csv if extension == "csv" else serialization.load_hparams_from_yaml
     return read(path)
 

@@ -238,19 +238,3 @@ def merge_dicts(
             combine = combine or default_func
             merged[key] = combine(values) if combine else sum(values) / len(values)
     return merged
-
-
-def new_checkpoints(callback: Any, logged: dict[str, float]) -> list[tuple[str, dict[str, Any]]]:
-    """The callback's files that changed since `logged` last saw them, oldest first, each with its description."""
-    scores = {getattr(callback, "last_model_path", ""): getattr(callback, "current_score", None)}
-    scores[getattr(callback, "best_model_path", "")] = getattr(callback, "best_model_score", None)
-    scores |= getattr(callback, "best_k_models", {})
-    times = {path: os.path.getmtime(path) for path in scores if os.path.isfile(path)}
-    changed = sorted((path for path in times if logged.get(path) != times[path]), key=times.__getitem__)
-    logged.update(times)
-    options = ("monitor", "mode", "save_last", "save_top_k", "save_weights_only", "_every_n_train_steps")
-    about = {type(callback).__name__: {name: getattr(callback, name) for name in options if hasattr(callback, name)}}
-    return [
-        (path, {"score": to_python(scores[path]), "original_filename": os.path.basename(path), **about})
-        for path in changed
-    ]

@@ -9,16 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fulmen.loggers.logger import (
-    Logger,
-    Params,
-    convert_params,
-    flatten_dict,
-    new_checkpoints,
-    rank_zero_experiment,
-    to_python,
-)
-from fulmen.utilities.exceptions import check_choice
+from fulmen.loggers.logger import Params, convert_params, flatten_dict, rank_zero_experiment, to_python
+from fulmen.loggers.uploading import UploadingLogger
 from fulmen.utilities.imports import require
 from fulmen.utilities.rank_zero import rank_zero_only, rank_zero_warn
 
@@ -39,7 +31,7 @@ def _valid_name(name: str) -> str:
     return valid
 
 
-class MLFlowLogger(Logger):
+class MLFlowLogger(UploadingLogger):
     """Logs to an MLflow run: at `tracking_uri`, else at `MLFLOW_TRACKING_URI`, else in files under `save_dir`.
 
     `run_id` continues a run. `log_model=True` uploads the checkpoints when training ends, and "all" uploads each
@@ -60,19 +52,16 @@ class MLFlowLogger(Logger):
         synchronous: bool | None = None,
     ) -> None:
         _mlflow("tracking")
-        check_choice("log_model", log_model, (False, True, "all", None))
+        super().__init__(log_model)
         self._experiment_name = experiment_name
         self._experiment_id: str | None = None
         self._run_name = run_name
         self._run_id = run_id
         self._tracking_uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or f"file:{save_dir}"
         self.tags = tags
-        self._log_model = log_model
         self._prefix = prefix
         self._artifact_location = artifact_location
         self._log_batch_kwargs = {} if synchronous is None else {"synchronous": synchronous}
-        self._logged_model_time: dict[str, float] = {}
-        self._checkpoint_callbacks: dict[int, Any] = {}
         self._mlflow_client: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -140,24 +129,14 @@ class MLFlowLogger(Logger):
                 entries.append(_mlflow("entities").Metric(_valid_name(name), to_python(value), now, step or 0))
         self.experiment.log_batch(self.run_id, metrics=entries, **self._log_batch_kwargs)
 
-    def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
-        if self._log_model == "all" or (self._log_model and checkpoint_callback.save_top_k == -1):
-            self._scan_and_log_checkpoints(checkpoint_callback)
-        elif self._log_model:
-            self._checkpoint_callbacks[id(checkpoint_callback)] = checkpoint_callback
-
     @rank_zero_only
     def finalize(self, status: str = "success") -> None:
         if self._experiment_id is not None:
-            for callback in self._checkpoint_callbacks.values():
-                self._scan_and_log_checkpoints(callback)
+            self._upload_kept_checkpoints()
             self.experiment.set_terminated(self.run_id, _STATUSES.get(status, status))
 
-    @rank_zero_only
-    def _scan_and_log_checkpoints(self, checkpoint_callback: Any) -> None:
-        for path, about in new_checkpoints(checkpoint_callback, self._logged_model_time):
-            folder = Path(path).stem
-            aliases = ["latest", "best"] if path == checkpoint_callback.best_model_path else ["latest"]
-            self.experiment.log_artifact(self.run_id, path, folder)
-            self.experiment.log_dict(self.run_id, about, f"{folder}/metadata.yaml")
-            self.experiment.log_text(self.run_id, str(aliases), f"{folder}/aliases.txt")
+    def _upload(self, path: str, about: dict[str, Any], aliases: list[str]) -> None:
+        folder = Path(path).stem
+        self.experiment.log_artifact(self.run_id, path, folder)
+        self.experiment.log_dict(self.run_id, about, f"{folder}/metadata.yaml")
+        self.experiment.log_text(self.run_id, str(aliases), f"{folder}/aliases.txt")

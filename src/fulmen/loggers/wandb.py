@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
-from fulmen.loggers.logger import Logger, Params, convert_params, new_checkpoints, rank_zero_experiment, storable
-from fulmen.utilities.exceptions import MisconfigurationException, check_choice
+from fulmen.loggers.logger import Params, convert_params, rank_zero_experiment, storable
+from fulmen.loggers.uploading import UploadingLogger
+from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.imports import require
 from fulmen.utilities.rank_zero import rank_zero_only, rank_zero_warn
 
@@ -19,7 +20,7 @@ def _wandb() -> Any:
     return require("wandb", extra="wandb")
 
 
-class WandbLogger(Logger):
+class WandbLogger(UploadingLogger):
     """Logs to a W&B run, started on first use. Further keywords go to `wandb.init`.
 
     `dir` and `id` are other names for `save_dir` and `version`. `log_model=True` uploads the checkpoints when
@@ -44,7 +45,7 @@ class WandbLogger(Logger):
         **kwargs: Any,
     ) -> None:
         _wandb()
-        check_choice("log_model", log_model, (False, True, "all", None))
+        super().__init__(log_model)
         if offline and log_model:
             raise MisconfigurationException("An offline run cannot upload checkpoints: drop `offline` or `log_model`.")
         folder = dir or save_dir
@@ -53,13 +54,10 @@ class WandbLogger(Logger):
         self._name = name
         self._id = version or id
         self._offline = offline
-        self._log_model = log_model
         self._experiment = experiment
         self._prefix = prefix
         self._checkpoint_name = checkpoint_name
         self.add_file_policy = add_file_policy
-        self._logged_model_time: dict[str, float] = {}
-        self._checkpoint_callbacks: dict[int, Any] = {}
         self._wandb_init = {"name": name, "project": self._project, "dir": self._save_dir, "id": self._id}
         self._wandb_init |= {"resume": "allow", **({"anonymous": "allow"} if anonymous else {}), **kwargs}
 
@@ -157,23 +155,13 @@ class WandbLogger(Logger):
         """Mark an artifact as an input of this run, and return it."""
         return self.experiment.use_artifact(artifact, type=artifact_type)
 
-    def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
-        if self._log_model == "all" or (self._log_model and checkpoint_callback.save_top_k == -1):
-            self._scan_and_log_checkpoints(checkpoint_callback)
-        elif self._log_model:
-            self._checkpoint_callbacks[id(checkpoint_callback)] = checkpoint_callback
-
     @rank_zero_only
     def finalize(self, status: str) -> None:
         if status == "success" and self._experiment is not None:
-            for callback in self._checkpoint_callbacks.values():
-                self._scan_and_log_checkpoints(callback)
+            self._upload_kept_checkpoints()
 
-    @rank_zero_only
-    def _scan_and_log_checkpoints(self, checkpoint_callback: Any) -> None:
-        for path, about in new_checkpoints(checkpoint_callback, self._logged_model_time):
-            name = self._checkpoint_name or f"model-{self.experiment.id}"
-            artifact = _wandb().Artifact(name, type="model", metadata=about)
-            artifact.add_file(path, name="model.ckpt", policy=self.add_file_policy)
-            is_best = path == checkpoint_callback.best_model_path
-            self.experiment.log_artifact(artifact, aliases=["latest", "best"] if is_best else ["latest"])
+    def _upload(self, path: str, about: dict[str, Any], aliases: list[str]) -> None:
+        name = self._checkpoint_name or f"model-{self.experiment.id}"
+        artifact = _wandb().Artifact(name, type="model", metadata=about)
+        artifact.add_file(path, name="model.ckpt", policy=self.add_file_policy)
+        self.experiment.log_artifact(artifact, aliases=aliases)

@@ -36,7 +36,6 @@ class Dialect:
 
     # What user code is handed
     nested_step_outputs: bool = False
-    always_passes_dataloader_idx: bool = False
     wraps_dataloaders: bool = False
     yields_bare_batches: bool = False
     logs_dicts: bool = False

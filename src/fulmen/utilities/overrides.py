@@ -22,7 +22,7 @@ def is_overridden(method_name: str, instance: object | None = None, parent: type
     if instance is None:
         return False
     if parent is None:
-        ours = [cls for cls in type(instance).__mro__ if vars(cls).get("_declares_hooks")]
+        ours = [cls for cls in instance.__class__.__mro__ if vars(cls).get("_declares_hooks")]
         if not ours:
             raise ValueError(f"{type(instance).__name__} is no module, data module or callback: pass `parent`.")
         parent = ours[0]

@@ -1,0 +1,50 @@
+"""When the loggers of hosted services upload checkpoints, and which."""
+
+import os
+from abc import abstractmethod
+from typing import Any
+
+from fulmen.loggers.logger import Logger, to_python
+from fulmen.utilities.exceptions import check_choice
+from fulmen.utilities.rank_zero import rank_zero_only
+
+_DESCRIBED_OPTIONS = ("monitor", "mode", "save_last", "save_top_k", "save_weights_only", "_every_n_train_steps")
+
+
+class UploadingLogger(Logger):
+    """Uploads checkpoints: with `log_model=True` those that are left at the end, with "all" each as it is written."""
+
+    def __init__(self, log_model: str | bool) -> None:
+        check_choice("log_model", log_model, (False, True, "all", None))
+        self._log_model = log_model
+        self._logged_model_time: dict[str, float] = {}
+        self._checkpoint_callbacks: dict[int, Any] = {}
+
+    def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
+        if self._log_model == "all" or (self._log_model and checkpoint_callback.save_top_k == -1):
+            self._scan_and_log_checkpoints(checkpoint_callback)
+        elif self._log_model:
+            self._checkpoint_callbacks[id(checkpoint_callback)] = checkpoint_callback
+
+    @abstractmethod
+    def _upload(self, path: str, about: dict[str, Any], aliases: list[str]) -> None:
+        """Send one file, with its description."""
+
+    def _upload_kept_checkpoints(self) -> None:
+        for callback in self._checkpoint_callbacks.values():
+            self._scan_and_log_checkpoints(callback)
+
+    @rank_zero_only
+    def _scan_and_log_checkpoints(self, checkpoint_callback: Any) -> None:
+        """Upload the callback's files that changed since the last call, oldest first."""
+        callback, best = checkpoint_callback, getattr(checkpoint_callback, "best_model_path", "")
+        scores = {getattr(callback, "last_model_path", ""): getattr(callback, "current_score", None)}
+        scores |= {best: getattr(callback, "best_model_score", None), **getattr(callback, "best_k_models", {})}
+        times = {path: os.path.getmtime(path) for path in scores if os.path.isfile(path)}
+        options = {name: getattr(callback, name) for name in _DESCRIBED_OPTIONS if hasattr(callback, name)}
+        for path in sorted(times, key=times.__getitem__):
+            if self._logged_model_time.get(path) != times[path]:
+                about = {"score": to_python(scores[path]), "original_filename": os.path.basename(path)}
+                aliases = ["latest", "best"] if path == best else ["latest"]
+                self._upload(path, about | {type(callback).__name__: options}, aliases)
+                self._logged_model_time[path] = times[path]
