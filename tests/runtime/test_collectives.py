@@ -89,10 +89,24 @@ def test_a_meeting_happens_only_if_everyone_comes(on_ranks):
         if rank == 0:
             assert meet("only mine", timeout=600) is None
         assert meet("save", rank, timeout=600) == [0, 1]
-        time.sleep(0.5 * rank)
-        return meet("late", timeout=0.1)
+        while rank and not Path("gave up").exists():
+            time.sleep(0.01)
+        late = meet("late", timeout=0.1)
+        Path("gave up").touch()
+        return late
 
     assert on_ranks(run) == [None, None]
+
+
+def test_a_meeting_waits_for_a_slow_first_rank(on_ranks, monkeypatch):
+    def run(fabric):
+        while fabric.is_global_zero and not any(it.meeting for it in fabric.strategy._control.watchdog.records()):
+            time.sleep(0.01)
+        time.sleep(0.2 * fabric.is_global_zero)
+        return fabric.strategy.meet("save", fabric.global_rank)
+
+    monkeypatch.setattr("fulmen.runtime.strategies.parallel._SECONDS_TO_MEET", 0.1)
+    assert on_ranks(run) == [[0, 1]] * 2
 
 
 def test_a_meeting_ends_when_a_rank_has_left():

@@ -42,9 +42,9 @@ PROGRAM = """
             scaler.update()
         return module.cpu().state_dict()
 
-    def fitted(**flags):
+    def fitted(ckpt_path=None, **flags):
         trainer = L.Trainer(accelerator="cuda", max_epochs=1, gradient_clip_val=0.1, logger=False, **flags)
-        trainer.fit(Regressor())
+        trainer.fit(Regressor(), ckpt_path=ckpt_path)
         trainer.save_checkpoint("run.ckpt")
         return torch.load("run.ckpt", "cpu")["state_dict"]
 
@@ -86,6 +86,39 @@ def test_nccl_matches_one_process(script):
     assert fabric.strategy.process_group_backend == "nccl"
     assert fabric.all_gather(fabric.global_rank).tolist() == list(range(devices))
     assert fabric.all_reduce(1.0, reduce_op="sum") == devices
+    print("checked")
+    """
+    assert passes(script(PROGRAM + main))
+
+
+def test_resuming_restores_the_scaler_and_the_devices_generator(script):
+    main = """
+    layers = lambda: [nn.Dropout()]
+    flags = {"devices": 1, "precision": "16-mixed"}
+    saver = lambda: L.callbacks.ModelCheckpoint("saved", "{step}", every_n_train_steps=1, save_top_k=-1)
+    whole = fitted(callbacks=saver(), **flags)
+    torch.testing.assert_close(fitted("saved/step=1.ckpt", callbacks=saver(), **flags), whole, rtol=0, atol=0)
+    print("checked")
+    """
+    assert passes(script(PROGRAM + main))
+
+
+def test_logging_does_not_make_the_host_wait_for_the_device(script):
+    main = """
+    class Watched(Regressor):
+        def train_dataloader(self):
+            return DataLoader(TensorDataset(*(part.cuda() for part in DATA.tensors)), 4)
+
+        def training_step(self, batch, batch_idx):
+            torch.cuda.set_sync_debug_mode("error" if 0 < batch_idx < 5 else "default")
+            loss = super().training_step(batch)
+            self.log("loss", loss, on_epoch=True, prog_bar=True)
+            self.log("synced", loss, on_step=False, on_epoch=True, sync_dist=True)
+            return loss
+
+    for strategy in ("auto", "ddp"):
+        quiet = {"logger": False, "enable_progress_bar": False}
+        L.Trainer(accelerator="cuda", devices=1, strategy=strategy, max_epochs=1, **quiet).fit(Watched())
     print("checked")
     """
     assert passes(script(PROGRAM + main))

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from fulmen import Fabric
-from fulmen.runtime.environments import find_free_network_port
+from fulmen.runtime.environments import KubeflowEnvironment, find_free_network_port
 
 TRAINING = """
     import json, os, torch
@@ -73,6 +73,28 @@ def test_two_torchrun_nodes(script):
     model = fabric.setup(zeros())
     fabric.backward(model(torch.tensor([fabric.global_rank + 1.0])).sum())
     assert model.weight.grad == 1.5
+
+    from fulmen import LightningModule, Trainer
+
+    class Summing(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = zeros()
+
+        def training_step(self, batch, batch_idx):
+            return self.layer(batch).sum()
+
+        def validation_step(self, batch, batch_idx):
+            self.log("mean", batch.mean(), sync_dist=True)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=1.0)
+
+    trainer, module = Trainer(accelerator="cpu", devices=1, num_nodes=2, max_epochs=1, logger=False), Summing()
+    trainer.fit(module, *(DataLoader(torch.arange(size).reshape(-1, 1), 2) for size in (8.0, 5.0)))
+    assert (module.layer.weight, trainer.callback_metrics["mean"]) == (-14, 2)
+    assert os.listdir("checkpoints") == ["epoch=0-step=2.ckpt"]
+    print()
     fabric.print(json.dumps(train(fabric, zeros())))
     """
     torchrun = f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {find_free_network_port()}"
@@ -157,6 +179,7 @@ def scheduled(variables, job):
 
 CLUSTERS = {
     "LightningEnvironment": ({"NODE_RANK": "{rank}"}, 1, 2),
+    "KubeflowEnvironment": ({"RANK": "{rank}", "WORLD_SIZE": "2"}, 1, 2),
     "SLURMEnvironment": (
         {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_PROCID": "{rank}", "SLURM_LOCALID": "{rank}"},
         2,
@@ -178,7 +201,8 @@ def test_ranks_that_a_scheduler_started(kind, monkeypatch):
     Path("hosts").write_text("launch-node\nlocalhost\nlocalhost\n")
 
     def job():
-        fabric = Fabric(accelerator="cpu", devices=devices, num_nodes=num_nodes)
+        plugins = KubeflowEnvironment() if "Kubeflow" in kind else None
+        fabric = Fabric(accelerator="cpu", devices=devices, num_nodes=num_nodes, plugins=plugins)
         fabric.launch()
         return type(fabric.strategy.cluster_environment).__name__, fabric.all_gather(fabric.global_rank).tolist()
 

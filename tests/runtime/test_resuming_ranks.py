@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torchmetrics
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -19,7 +20,7 @@ from torch.multiprocessing import ProcessRaisedException
 from torch.utils.data import DataLoader, Dataset
 
 import fulmen as L
-from fulmen.callbacks import LambdaCallback
+from fulmen.callbacks import LambdaCallback, ModelCheckpoint
 from fulmen.runtime.environments import SLURMEnvironment, find_free_network_port
 from fulmen.strategies import FSDPStrategy, ModelParallelStrategy
 from fulmen.utilities.exceptions import SIGTERMException
@@ -41,7 +42,7 @@ class Model(L.LightningModule):
         self.save_hyperparameters()
         self.net = nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, 4), nn.BatchNorm1d(4), nn.Dropout())
         self.head = nn.Linear(4, 1)
-        self.seen = []
+        self.seen, self.count = [], torchmetrics.SumMetric()
 
     def configure_model(self):
         if self.device_mesh is not None and not isinstance(self.net[0].weight, DTensor):
@@ -54,6 +55,8 @@ class Model(L.LightningModule):
     def training_step(self, batch, batch_idx):
         self.seen += [(self.current_epoch, index) for index in batch[0].tolist()]
         self.log("train", loss := self.loss(batch), on_epoch=True, on_step=False, sync_dist=True)
+        self.count.update(len(batch[0]))
+        self.log("count", self.count, on_epoch=True, on_step=False)
         return loss
 
     def validation_step(self, batch, batch_idx):
@@ -150,6 +153,12 @@ def test_on_other_ranks_the_rest_of_the_epoch_sees_each_sample_once(on_ranks, be
     assert seen == Counter((epoch, index) for epoch in range(2) for index in range(SAMPLES))
 
 
+def test_on_fewer_ranks_the_epochs_metrics_keep_every_ranks_part():
+    fit(3, "ddp_fork", callbacks=[saving_after([2])], max_steps=2)
+    with pytest.warns(UserWarning, match="not bit for bit"):
+        assert fit(1, "auto", "batch2.ckpt", max_epochs=1).callback_metrics["count"] == SAMPLES
+
+
 def test_a_sharded_checkpoint_builds_a_module(on_ranks):
     def run(_):
         trainer = fit(2, STRATEGIES["fsdp in shards"](), options={"width": 6}, max_epochs=1)
@@ -178,16 +187,29 @@ def test_the_first_rank_may_save_alone(on_ranks, hook):
 
 
 @pytest.mark.parametrize("failing", [[0], [1], [0, 1]])
-def test_saving_from_on_exception_never_hangs(failing):
+def test_saving_from_on_exception_never_hangs(failing, monkeypatch):
     def fail(trainer, *_):
         if trainer.global_step == 2 and trainer.global_rank in failing:
             raise KeyError("the first error")
 
+    monkeypatch.setattr("fulmen.runtime.shutdown.GRACE_SECONDS", 60)  # however busy the machine is
     rescue = LambdaCallback(on_train_batch_start=fail, on_exception=lambda it, *_: it.save_checkpoint("rescued.ckpt"))
     with pytest.raises(ProcessRaisedException, match="the first error"):
         fit(2, "ddp_fork", callbacks=[rescue])
     assert torch.load("rescued.ckpt")["global_step"] == 2
     assert fit(2, "ddp_fork", ckpt_path="rescued.ckpt", max_epochs=1).global_step == 6
+
+
+def test_one_rank_cannot_save_sharded_weights_and_never_waits_to(on_ranks, impatient):
+    def fail(trainer, *_):
+        assert trainer.global_step < 2 or trainer.is_global_zero, "the first error"
+
+    alone = LambdaCallback(on_train_epoch_end=lambda it, _: it.is_global_zero and it.save_checkpoint("alone.ckpt"))
+    with pytest.raises(ProcessRaisedException, match="every rank must call `save_checkpoint`"):
+        on_ranks(lambda _: fit(2, "fsdp", callbacks=[alone]))
+    callbacks = [LambdaCallback(on_train_batch_start=fail), ModelCheckpoint(save_on_exception=True)]
+    with pytest.raises(ProcessRaisedException, match=r"AssertionError: the first error[^:]*$"):
+        on_ranks(lambda _: fit(2, "fsdp", callbacks=callbacks))
 
 
 class Signal(L.Callback):

@@ -177,6 +177,30 @@ def test_a_step_without_a_loss_adds_no_gradient(on_ranks):
         on_ranks(lambda _: fit(Skipping([1]), 2, strategy="fsdp") and None)
 
 
+def test_ranks_take_turns_at_skipping_with_buffers_and_sparse_gradients(on_ranks):
+    class Mixed(Regressor):
+        def __init__(self, skips):
+            super().__init__()
+            self.skips, self.table = skips, nn.Embedding(2, 4, sparse=True)
+            self.net.append(nn.BatchNorm1d(4))
+
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch) + self.table(torch.tensor(self.global_rank)).sum()
+            return loss if batch_idx != self.global_rank else None if self.skips else loss * 0
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    def run(_):
+        for accumulate in (1, 2):
+            skipping, zeroing = Mixed(skips=True), Mixed(skips=False)
+            for module in (skipping, zeroing):
+                fit(module, 2, strategy="ddp", accumulate_grad_batches=accumulate)
+            torch.testing.assert_close(weights(skipping), weights(zeroing), rtol=0, atol=0)
+
+    on_ranks(run)
+
+
 def test_an_error_is_shown_even_if_its_handler_gets_stuck(impatient, capfd):
     class Failing(Regressor):
         def training_step(self, batch, batch_idx):
@@ -277,10 +301,26 @@ def test_plugins_written_for_the_trainer(on_ranks):
     assert seen == ["Regressor", "backward"] * 6 and signed
 
 
-def test_data_parallel_steps_run_through_its_wrapper():
-    class OnTheHost(DataParallelStrategy):
-        strategy_name = "dp without GPUs"
+class OnTheHost(DataParallelStrategy):
+    strategy_name = "dp without GPUs"
 
+
+@pytest.mark.filterwarnings("ignore:.*1.9")
+@pytest.mark.parametrize("reduces", [True, False])
+def test_data_parallel_gives_step_end_hooks_each_devices_part(reduces):
+    class Ending(Regressor):
+        def training_step_end(self, parts):
+            shapes.add(parts.shape)
+            return parts.sum() if reduces else None
+
+    shapes = set()
+    fit(module := Ending(), strategy=OnTheHost())
+    fit(alone := Regressor())
+    torch.testing.assert_close(weights(module), weights(alone), rtol=0, atol=0)
+    assert shapes == {(1,)}
+
+
+def test_data_parallel_steps_run_through_its_wrapper():
     fit(module := Regressor(), strategy=OnTheHost())
     fit(alone := Regressor())
     torch.testing.assert_close(weights(module), weights(alone), rtol=0, atol=0)

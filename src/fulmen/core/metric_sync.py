@@ -99,7 +99,7 @@ def even_out_metric_lists(module: Any, strategy: Any) -> None:
         for (name, key), (count, empty) in theirs.items():
             if (name, key) in lists and empty is not None:
                 items, metric = lists[name, key], metrics[name]
-                joined = getattr(metric._reductions[key], "__name__", "") == "dim_zero_cat"
+                joined = _concatenates(metric._reductions[key])
                 items += [move_data_to_device(empty, metric.device)] * ((1 if joined else count) - len(items))
 
 
@@ -107,6 +107,24 @@ def _emptied(item: Any) -> Any:
     if isinstance(item, Tensor):
         return torch.empty(0, *item.shape[1:], dtype=item.dtype, device="cpu")
     return () if isinstance(item, tuple) else None
+
+
+def merge_metric_state(metric: Any, state: dict[str, Any]) -> None:
+    """Add what a torchmetrics object had accumulated on a rank that a resumed run no longer has."""
+    state = move_data_to_device(state, metric.device)
+    metric._update_count += state["_update_count"]
+    for name, reduce in metric._reductions.items():
+        mine, theirs = getattr(metric, name), state[name]
+        if isinstance(mine, list):
+            mine += theirs
+        elif _concatenates(reduce):
+            setattr(metric, name, reduce([mine, theirs]))
+        elif reduce is not None:
+            setattr(metric, name, reduce(torch.stack([mine, theirs])))
+
+
+def _concatenates(reduction: Any) -> bool:
+    return getattr(reduction, "__name__", "") == "dim_zero_cat"
 
 
 def sync_epoch(store: MetricStore, strategy: Any) -> None:

@@ -96,7 +96,8 @@ def find_disagreement(records: list[Record], world_size: int) -> list[Record]:
     """Ranks that provably wait for each other, or nothing."""
     for one in records:
         for other in records:
-            skipped_exchange = one.waiting and other.calls < one.calls and not other.waiting
+            # A record from further back is only out of date, and its counts start from another exchange.
+            skipped_exchange = one.waiting and other.calls == one.calls - 1 and not other.waiting
             skipped_collective = not one.waiting and other.calls == one.calls and one.is_ahead_of(other)
             if one.blocked and other.left and (skipped_exchange or skipped_collective):
                 return [one, other]

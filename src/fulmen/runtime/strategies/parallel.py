@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import os
 import threading
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ from fulmen.utilities.rank_zero import rank_zero_only, rank_zero_warn
 from fulmen.utilities.seed import reset_seed
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)
+_SECONDS_TO_MEET = 30
 _REDUCTIONS = ("mean", "avg", "sum", "product", "min", "max", "band", "bor", "bxor")
 
 
@@ -170,8 +172,10 @@ class ParallelStrategy(Strategy):
             return [self.broadcast(obj, rank) for rank in range(self.world_size)]  # a subclass's own transport
         return [obj]
 
-    def meet(self, key: str, obj: Any = None, timeout: float = 30) -> list[Any] | None:
+    def meet(self, key: str, obj: Any = None, timeout: float | None = None) -> list[Any] | None:
         control = self._control
+        if timeout is None:  # only the first rank can do anything alone, so the others wait for it however slow it is
+            timeout = _SECONDS_TO_MEET if self.is_global_zero and not self.is_sharded else math.inf
         return control.meet(key, obj, timeout) if control else [obj] if self.world_size == 1 else None
 
     def awaited_in(self, tag: str) -> bool | None:

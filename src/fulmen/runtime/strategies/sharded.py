@@ -116,10 +116,6 @@ class ShardedStrategy(ProcessGroupStrategy):
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._step("training_step", "train_step_context", args, kwargs)
 
-    def meet(self, key: str, obj: Any = None, timeout: float = float("inf")) -> list[Any] | None:
-        """No rank can do anything alone here, so a slow one is waited for."""
-        return super().meet(key, obj, timeout)
-
     def backward_without_loss(self) -> None:
         if self.meet("a step without a loss") is None:
             raise RuntimeError(
