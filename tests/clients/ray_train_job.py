@@ -13,7 +13,7 @@ pathlib.Path("ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
 os.environ.update(
     HOME=folder.name, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", GLOO_SOCKET_IFNAME="lo"
 )
-os.environ["RAY_worker_niceness"] = "0"  # or its workers starve on a busy machine
+os.environ.update(RAY_worker_niceness="0")  # or its workers starve on a busy machine
 
 import lightning.pytorch as pl
 import ray

@@ -47,7 +47,7 @@ class DeviceStatsMonitor(Callback):
         if stage == "fit" and not trainer.loggers:
             raise MisconfigurationException("DeviceStatsMonitor has nowhere to log: give the Trainer a logger.")
         if self._wants_cpu(trainer):
-            require("psutil")
+            require("psutil", extra="stats")
 
     def _get_and_log_device_stats(self, trainer: Trainer, key: str) -> None:
         device = trainer.strategy.root_device

@@ -120,9 +120,8 @@ class StochasticWeightAveraging(Callback):
         self.n_averaged = torch.tensor(self._init_n_averaged, device=pl_module.device)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.current_epoch == self.swa_end + 1 and self.pl_module_contains_batch_norm(
-            pl_module
-        ):  # resumed, perhaps after the last epoch's start
+        resumed_in_renewal = trainer.current_epoch == self.swa_end + 1  # perhaps after that epoch's start
+        if resumed_in_renewal and self.pl_module_contains_batch_norm(pl_module):
             self._start_renewal(trainer, pl_module)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

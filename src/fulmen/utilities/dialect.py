@@ -53,6 +53,7 @@ class Dialect:
 
     # Checkpoints
     always_rewrites_last: bool = False
+    reuses_newest_name: bool = True  # without a monitor; 1.9 counts a version up instead
     loads_onto_cpu: bool = False
     nested_loop_state: bool = False
 
