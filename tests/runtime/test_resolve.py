@@ -226,3 +226,11 @@ def test_synchronised_batch_norm_is_reverted_with_its_state():
     expected = net.eval()(x)
     assert isinstance(sync.apply(net)[0], torch.nn.SyncBatchNorm)
     assert not isinstance(sync.revert(net)[0], torch.nn.SyncBatchNorm) and torch.equal(net(x), expected)
+
+
+def test_xla_names_say_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_xla", None)
+    for flags in ({"accelerator": "tpu"}, *({"strategy": it} for it in ("single_tpu", "tpu_spawn", "xla", "xla_spmd"))):
+        with pytest.raises(ModuleNotFoundError, match="'xla' extra"):
+            resolve(**flags)
+    assert resolve("auto", devices=1).root_device.type != "xla"

@@ -75,6 +75,28 @@ def test_redrawing_the_bar_executes_nothing(set_up, dialect, monkeypatch):
     assert (steps[..., 2] > 0).all()
 
 
+def test_a_replicas_step_is_one_execution_with_its_all_reduce(monkeypatch):
+    """Gradients take XLA's own lazy all-reduce here. It has only this process to sum over, so no value is checked."""
+
+    class Judge(Counter):
+        def on_train_end(self, trainer, module):
+            assert len(reduced) == 3 * BATCHES and counts()[0] == self.at_epoch_start[2][0]
+            assert self.per_batch(2)[:-1].tolist() == [[0, 1, 0]] * (BATCHES - 1)  # the last batch is logged
+
+    def all_reduce(kind, tensors, scale=1.0, **options):
+        reduced.extend([len(tensors)] if scale != 1 else [])
+        return (eager if scale == 1 else lazy)(kind, tensors, scale=scale, **options)
+
+    monkeypatch.setattr(tqdm_progress, "monotonic", lambda: 0.0)
+    lazy, flags, eager, reduced = xm.all_reduce, hardware("2 processes")[0], xm.all_reduce, []
+    xm.all_reduce = all_reduce
+    trainer = fulmen.Trainer(
+        **flags, max_epochs=3, gradient_clip_val=CLIP, log_every_n_steps=BATCHES, callbacks=[Judge()]
+    )
+    trainer.fit(TiedWithAdam(), loader(2, samples=8 * BATCHES), loader(2))
+    assert trainer.global_step == 3 * BATCHES
+
+
 def test_an_accumulating_batch_is_one_execution():
     assert fit("single", accumulate_grad_batches=2)[..., 1].tolist() == [[1] * BATCHES] * 3
 

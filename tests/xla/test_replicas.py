@@ -17,8 +17,10 @@ from xla_programs import Tied, assert_same_weights, dataset, hardware, loader, q
 
 import fulmen
 from fulmen.callbacks import ModelCheckpoint
+from fulmen.callbacks.progress import tqdm_progress
 from fulmen.plugins import XLAEnvironment
 from fulmen.runtime.control import RankDisagreementError
+from fulmen.runtime.xla import backend
 from fulmen.utilities.exceptions import SIGTERMException
 from fulmen.utilities.rank_zero import rank_zero_only
 
@@ -159,12 +161,17 @@ def test_metric_objects_count_every_replica():
     assert results == {"total": dataset()[:][0].sum().item()}
 
 
-def test_old_checkpoints_are_removed_and_progress_is_shown_once(capfd):
+def test_old_checkpoints_are_removed_and_progress_is_shown_once(capfd, monkeypatch):
+    monkeypatch.setattr(tqdm_progress, "monotonic", lambda: 0.0)  # no line comes due within an epoch
     saver = ModelCheckpoint("saved", monitor="step", mode="max")
     flags = {"enable_checkpointing": True, "enable_progress_bar": True, "limit_val_batches": 0}
-    quiet_trainer(**hardware("2 threads")[0], **flags, callbacks=[saver]).fit(Tied(), loader(2))
+    trainer, model = quiet_trainer(**hardware("2 threads")[0], **flags, callbacks=[saver]), Tied()
+    trainer.fit(model, loader(2))
     assert os.listdir("saved") == ["epoch=1-step=8.ckpt"] == [os.path.basename(saver.best_model_path)]
     assert capfd.readouterr().out.count("Epoch 1: 100%") == 1
+    trainer.save_checkpoint("by_the_caller.ckpt")
+    assert_same_weights(torch.load("by_the_caller.ckpt")["state_dict"], model, tolerance=0)
+    assert not backend.has_started()
 
 
 @pytest.mark.parametrize("set_up", KINDS)

@@ -20,6 +20,7 @@ from fulmen.runtime.registry import Registry
 from fulmen.runtime.state import following_parameters
 from fulmen.runtime.strategies.base import SingleDeviceStrategy, Strategy
 from fulmen.runtime.xla import backend, register_xla_strategies
+from fulmen.runtime.xla.accelerator import XLAAccelerator
 from fulmen.runtime.xla.loader import device_loader
 from fulmen.runtime.xla.plugins import XLACheckpointIO, XLAPrecision, to_host
 from fulmen.utilities.types import PathLike
@@ -47,7 +48,7 @@ class XLABase(Strategy):
     allows_inference_mode: Any = False  # lazy tensors need the version counters that it leaves out
     runs_on_xla = True
     debug = False
-    _debug_before: str | None = None
+    _has_set_debug = False
     _in_step = False
     _batch_has_ended = False
 
@@ -65,11 +66,10 @@ class XLABase(Strategy):
     def register_strategies(cls, strategy_registry: Registry) -> None:
         register_xla_strategies(strategy_registry, cls)
 
-    def setup_environment(self) -> None:
-        if self.debug:  # torch_xla reads it once, before its first graph
-            self._debug_before = os.environ.get("PT_XLA_DEBUG")
-            os.environ["PT_XLA_DEBUG"] = "1"
-        super().setup_environment()
+    def _take_device(self, index: int | None = None) -> torch.device:
+        if self.debug and "PT_XLA_DEBUG" not in os.environ:  # torch_xla reads it once, before its first graph
+            os.environ["PT_XLA_DEBUG"], self._has_set_debug = "1", True
+        return backend.take_device(index)
 
     def module_to_device(self, module: Module) -> None:
         with keeping_ties(module):
@@ -93,9 +93,9 @@ class XLABase(Strategy):
                     optimizer.state.update({key: to_host(state) for key, state in optimizer.state.items()})
                 module._apply(lambda tensor: backend.read(tensor) if tensor.is_xla else tensor)
         super().teardown()
-        if self.debug:
+        if self._has_set_debug:
             os.environ.pop("PT_XLA_DEBUG", None)
-            os.environ.update({} if self._debug_before is None else {"PT_XLA_DEBUG": self._debug_before})
+            self._has_set_debug = False
 
     # Where graphs end
 
@@ -141,7 +141,8 @@ class XLABase(Strategy):
 
     def _write(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any) -> None:
         """Every machine keeps a copy, as those of a pod need not share a disk."""
-        backend.end_graph()  # on every replica, since the graph may hold a collective
+        if backend.has_started():  # the caller of replicas must stay able to launch them again
+            backend.end_graph()  # on every replica, since the graph may hold a collective
         if self.local_rank == 0:
             self.checkpoint_io.save_checkpoint(to_host(checkpoint), path, storage_options=storage_options)
 
@@ -181,17 +182,14 @@ class SingleDeviceXLAStrategy(XLABase, SingleDeviceStrategy):
     def root_device(self) -> torch.device:
         """The device. Asking for it starts XLA, as Fabric needs no launch for one device."""
         if not self._is_taken:
-            self._take_device()
+            index = self._root_device.index
+            with backend.cpu_devices(max(index + 1, XLAAccelerator.auto_device_count())):
+                present = backend.device_count()
+            if index >= present:
+                raise RuntimeError(f"There is no device {self._root_device}: XLA has started here with {present}.")
+            self._take_device(index)
             self._is_taken = True
         return self._root_device
-
-    def _take_device(self) -> None:
-        index = self._root_device.index
-        with backend.cpu_devices(max(index + 1, self.accelerator.auto_device_count() if self.accelerator else 1)):
-            present = backend.device_count()
-        if index >= present:
-            raise RuntimeError(f"There is no device {self._root_device}: XLA has started here with {present}.")
-        backend.take_device(index)
 
     def setup_environment(self) -> None:
         self._is_taken = False  # another run may have chosen another device since

@@ -34,6 +34,7 @@ class _PolledFlags(Flags):
         self.interval, self.pending = interval, pending
 
     def poll(self, position: int) -> frozenset[str]:
+        self._position = position
         if position % self.interval:
             return frozenset()
         return self._deliver(frozenset().union(*collectives.exchange(list(self.pending), "a training step's end")))
@@ -131,14 +132,14 @@ class XLAStrategy(XLABase, ParallelStrategy):
 
     def join(self) -> None:
         """Become the replica that the calling thread was launched as."""
-        self._device = backend.take_device()
+        self._device = self._take_device()
         self.cluster_environment.join()
 
     def setup_environment(self) -> None:
         if self.world_size == 1:  # runs in the caller
             index = self.parallel_devices[0].index
             with backend.cpu_devices(index + 1):
-                self._device = backend.take_device(index)
+                self._device = self._take_device(index)
         super().setup_environment()
         if not self.precision.for_fabric:
             reset_seed()

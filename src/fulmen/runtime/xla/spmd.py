@@ -52,8 +52,12 @@ class XLASPMDStrategy(XLABase):
             if mesh.size() != wanted:
                 raise RuntimeError(f"strategy='xla_spmd' uses all {mesh.size()} devices, not {wanted}. Ask for all.")
             self._mesh = mesh
-            backend.take_device()
+            self._take_device()
         return torch.device("xla", 0)
+
+    def setup_environment(self) -> None:
+        self._mesh = None  # each run takes the devices anew
+        super().setup_environment()
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         """Move a nested batch, and split each tensor along its first dimension if the devices divide that evenly."""
