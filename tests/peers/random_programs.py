@@ -16,6 +16,7 @@ import shutil
 import sys
 import warnings
 
+import numpy as np
 import pytorch_lightning as pl
 import torch
 import torchmetrics
@@ -36,31 +37,59 @@ def draw(seed):
     pick = random.Random(seed).choice
     plan = {
         "style": pick(["auto"] * 4 + ["manual", "iterator"] + ["two", "turns", "tbptt"] * OLD),
-        "data": pick(["tensors", "noisy", "stream", "dict", "cycle", "shortest", "generator"]),
+        "data": pick(["tensors", "noisy", "stream", "dict", "cycle", "shortest", "generator", "own"] * 2 + ["workers"]),
         "val": pick([None, "one", "one", "two", "stream"]),
         "datamodule": pick([False, True]),
         "scheduler": pick([None, "step", "epoch", "plateau", "step_plateau", "every_other"]),
         "metric": pick([False, True]),
         "event": pick([None, None, None, "none", "minus_one", "should_stop"]),
-        "saver": pick([{}, {"save_last": True}, {"monitor": "m", "save_top_k": 2, "mode": "max", "filename": "{epoch}-{m:.2f}"},
-                       {"every_n_train_steps": 3, "save_last": True}, {"every_n_epochs": 2, "save_top_k": -1},
-                       {"every_n_train_steps": 2, "monitor": "m"}, {"save_on_train_epoch_end": False, "save_last": True}]),
+        "saver": pick(
+            [
+                {},
+                {"save_last": True},
+                {"monitor": "m", "save_top_k": 2, "mode": "max", "filename": "{epoch}-{m:.2f}"},
+                {"every_n_train_steps": 3, "save_last": True},
+                {"every_n_epochs": 2, "save_top_k": -1},
+                {"every_n_train_steps": 2, "monitor": "m"},
+                {"save_on_train_epoch_end": False, "save_last": True},
+            ]
+        ),
         "early_stop": pick([False, False, True]),
         "then": pick([None, "fit_again", "test_best", "resume", "resume"]),
-    }  # fmt: skip
+    }
     sized = plan["data"] != "stream"
     flags = {
-        **pick([{"max_epochs": 3}, {"max_steps": 8}, {"max_epochs": 3, "min_steps": 9}, {"max_epochs": 3, "max_steps": 11}]),
-        **pick([{}, {}, {"val_check_interval": 2}, {"val_check_interval": 0.5 if sized else 3}, {"check_val_every_n_epoch": 2},
-                {"val_check_interval": 4, "check_val_every_n_epoch": None}]),
-        **pick([{}, {}, {}, {"limit_train_batches": 0.8 if sized else 4}, {"limit_val_batches": 2}, {"limit_val_batches": 0},
-                {"overfit_batches": 3}, {"fast_dev_run": 2}]),
+        **pick(
+            [{"max_epochs": 3}, {"max_steps": 8}, {"max_epochs": 3, "min_steps": 9}, {"max_epochs": 3, "max_steps": 11}]
+        ),
+        **pick(
+            [
+                {},
+                {},
+                {"val_check_interval": 2},
+                {"val_check_interval": 0.5 if sized else 3},
+                {"check_val_every_n_epoch": 2},
+                {"val_check_interval": 4, "check_val_every_n_epoch": None},
+            ]
+        ),
+        **pick(
+            [
+                {},
+                {},
+                {},
+                {"limit_train_batches": 0.8 if sized else 4},
+                {"limit_val_batches": 2},
+                {"limit_val_batches": 0},
+                {"overfit_batches": 3},
+                {"fast_dev_run": 2},
+            ]
+        ),
         **pick([{}, {}, {"reload_dataloaders_every_n_epochs": 2}]),
         **pick([{}, {}, {}, {"precision": 64}, {"precision": "bf16" if OLD else "bf16-true"}]),
         **pick([{}, {"inference_mode": False}, {"deterministic": "warn"}]),
         "num_sanity_val_steps": pick([0, 1, -1]),
         "log_every_n_steps": pick([1, 2]),
-    }  # fmt: skip
+    }
     if plan["style"] == "iterator":
         plan.update(data=pick(["tensors", "noisy"]), event=None)
         flags.pop("precision", None)
@@ -75,7 +104,8 @@ def draw(seed):
     if OLD and plan["scheduler"] == "step_plateau" and ("val_check_interval" in flags or not plan["val"]):
         plan["scheduler"] = "plateau"
     within_epoch = "max_steps" in flags or "val_check_interval" in flags or not ends_epochs(plan["saver"], flags)
-    if plan["then"] == "resume" and (plan["event"] == "minus_one" or (OLD and within_epoch)):
+    stream_end = plan["data"] == "stream" and "every_n_train_steps" in plan["saver"]
+    if plan["then"] == "resume" and (plan["event"] == "minus_one" or stream_end or (OLD and within_epoch)):
         plan["then"] = None
     return plan, flags
 
@@ -100,7 +130,7 @@ class Noisy(Dataset):
 
     def __getitem__(self, index):
         x, y = self.points[index]
-        return x + 0.1 * torch.randn(()) + 0.1 * random.random(), y
+        return x + 0.1 * torch.randn(()) + 0.1 * random.random() + 0.1 * np.random.rand(), y
 
 
 class Stream(IterableDataset):
@@ -111,6 +141,16 @@ class Stream(IterableDataset):
         return (self.points[index] for index in range(len(self.points)))
 
 
+class Own:
+    """A loader that shuffles as soon as it is asked for an iterator."""
+
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        return iter([points(24)[rows] for rows in torch.randperm(24).split(4)])
+
+
 def train_data(kind):
     long, short = DataLoader(Noisy(22), 4, shuffle=True), DataLoader(points(9), 4, shuffle=True)
     if kind in ("cycle", "shortest"):
@@ -119,6 +159,8 @@ def train_data(kind):
         "tensors": DataLoader(points(22), 4, shuffle=True),
         "generator": DataLoader(points(20), 4, shuffle=True, generator=torch.Generator().manual_seed(1)),
         "noisy": long,
+        "own": Own(),
+        "workers": DataLoader(Noisy(22), 4, shuffle=True, num_workers=2, persistent_workers=True),
         "stream": DataLoader(Stream(22), 4),
         "dict": {"long": long, "short": short},
     }[kind]
@@ -336,7 +378,7 @@ def run(seed, folder, kept):
             "weights": hashlib.sha256(weights).hexdigest()[:16],
         }
 
-    pl.seed_everything(seed)
+    pl.seed_everything(seed, workers=True)
     model, trainer = make_model(plan, trace), make_trainer()
     trainer.fit(model, **make_data(plan, trace))
     result = {"fit": summary(trainer, model)}

@@ -40,7 +40,7 @@ def test_one_process(run_on, tmp_path, dialect):
     valid = [pair for pair in zip(theirs, ours, strict=True) if "error" not in pair[0]["trace"]]
     assert len(valid) > 0.9 * SEEDS
     found = {(first["seed"], first["program"]): next(differences(first, second), None) for first, second in valid}
-    assert not {program: difference for program, difference in found.items() if difference}
+    assert not any(found.values()), "\n".join(f"{program}\n{it}" for program, it in found.items() if it)
 
 
 def test_two_processes_in_19(run_on, tmp_path):

@@ -135,7 +135,8 @@ class Model(L.LightningModule):
         return LOADERS[self.hparams.data]()
 
     def val_dataloader(self):
-        return DataLoader(Points(8), 4)
+        workers = {"num_workers": 1, "persistent_workers": True} if self.hparams.data == "persistent" else {}
+        return DataLoader(Points(8), 4, **workers)
 
     def configure_optimizers(self):
         optimizer, kind = torch.optim.Adam(self.parameters(), 0.05), self.hparams.scheduler
@@ -198,18 +199,33 @@ def draw(seed):
     model["manual"] = pick([False, False, False, True]) and model["scheduler"] is None
     flags = {
         **pick([{"max_epochs": 3}, {"max_steps": 9}, {"max_epochs": 4, "min_epochs": 2}]),
-        **pick([{}, {"val_check_interval": 3}, {"check_val_every_n_epoch": 2}, {"val_check_interval": 4, "check_val_every_n_epoch": None}]),
+        **pick(
+            [
+                {},
+                {"val_check_interval": 3},
+                {"check_val_every_n_epoch": 2},
+                {"val_check_interval": 4, "check_val_every_n_epoch": None},
+            ]
+        ),
         **pick([{}, {}, {"limit_train_batches": 5}, {"reload_dataloaders_every_n_epochs": 2}]),
         **({} if model["manual"] else pick([{}, {"accumulate_grad_batches": 2}, {"accumulate_grad_batches": 3}])),
         "num_sanity_val_steps": pick([0, 1]),
         "log_every_n_steps": pick([1, 2]),
-    }  # fmt: skip
-    savers = pick([
-        [{"save_last": True}],
-        [{"save_last": True, "every_n_train_steps": 2}],
-        [{"save_last": True, "monitor": "loss", "save_top_k": 2, "save_on_train_epoch_end": False}, {"filename": "b{step}"}],
-        [{"save_last": True, "every_n_train_steps": 1}, {"every_n_train_steps": 3, "save_top_k": -1, "filename": "b{step}"}],
-    ])  # fmt: skip
+    }
+    savers = pick(
+        [
+            [{"save_last": True}],
+            [{"save_last": True, "every_n_train_steps": 2}],
+            [
+                {"save_last": True, "monitor": "loss", "save_top_k": 2, "save_on_train_epoch_end": False},
+                {"filename": "b{step}"},
+            ],
+            [
+                {"save_last": True, "every_n_train_steps": 1},
+                {"every_n_train_steps": 3, "save_top_k": -1, "filename": "b{step}"},
+            ],
+        ]
+    )
     stops = [(pick(range(1, 30)), pick(["kill", "sigterm"])) for _ in range(pick([1, 1, 3]))]
     return model, flags, savers, stops
 
@@ -297,6 +313,24 @@ def test_lightning_19_programs(monkeypatch, model_class, calls):
     expected = outcome("whole", *train("whole", *settings, model_class=model_class))
     stops = [(calls, "kill"), (calls, "sigterm")]
     assert outcome("parts", *interrupted("parts", *settings, stops, model_class=model_class)) == expected
+
+
+def test_persistent_workers_that_outlive_a_reload():
+    class Once(Model):
+        def train_dataloader(self):
+            return self.__dict__.setdefault("loader", super().train_dataloader())
+
+    flags = {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1, "limit_val_batches": 0}
+    settings = {"data": "persistent"}, flags, [{"save_last": True, "every_n_train_steps": 1}]
+    expected = outcome("whole", *train("whole", *settings, model_class=Once))
+    assert outcome("parts", *interrupted("parts", *settings, [(22, "kill")], model_class=Once)) == expected
+
+
+@pytest.mark.parametrize("calls", [19, 22, 37, 41])
+def test_persistent_validation_workers_go_on_with_their_random_numbers(calls):
+    settings = {"data": "persistent"}, {"max_epochs": 3}, [{"save_last": True}]
+    expected = outcome("whole", *train("whole", *settings))
+    assert outcome("parts", *interrupted("parts", *settings, [(calls, "sigterm")])) == expected
 
 
 def test_consumed_batches_are_skipped_without_loading_them():

@@ -130,7 +130,8 @@ def test_a_helper_that_shares_an_old_hooks_name_is_not_called():
 def test_a_2x_run_never_imports_the_legacy_package():
     program = """
 import sys, fulmen, small
-fulmen.Trainer(accelerator="cpu", max_epochs=1).fit(small.module(validation_step=lambda *_: None), *[small.loader()] * 2)
+model = small.module(validation_step=lambda *_: None)
+fulmen.Trainer(accelerator="cpu", max_epochs=1).fit(model, small.loader(), small.loader())
 assert not [name for name in sys.modules if name.startswith(("fulmen.legacy", "torch_xla", "lightning"))]
 """
     path = f"import sys; sys.path.insert(0, {str(pathlib.Path(__file__).parent)!r})"

@@ -231,7 +231,8 @@ class ModelCheckpoint(Checkpoint):
 
     def _save_none_monitor_checkpoint(self, trainer: Trainer, monitor_candidates: dict[str, Any]) -> None:
         previous = self.best_model_path
-        self.best_model_path = self._get_metric_interpolated_filepath_name(monitor_candidates, trainer, previous)
+        reusable = previous if trainer.dialect.reuses_newest_name else None
+        self.best_model_path = self._get_metric_interpolated_filepath_name(monitor_candidates, trainer, reusable)
         self._replace(trainer, previous if self.save_top_k == 1 else "", self.best_model_path)
 
     def _save_monitor_checkpoint(self, trainer: Trainer, monitor_candidates: dict[str, Any]) -> None:

@@ -59,7 +59,7 @@ class Hooks:
         return result
 
     def notify(self, name: str, *args: Any, order: list[Any] | None = None) -> None:
-        """`on_all` for a hook from which checkpoints are saved: a resumed run calls just the listeners that were left."""
+        """`on_all` for a hook that saves checkpoints: a resumed run calls just the listeners that were left."""
         trainer, module, find = self.trainer, self.module, self.find
         listeners = [*trainer.callbacks, module] if order is None else order
         if self.unfinished is not None:

@@ -75,7 +75,7 @@ class LightningModule(  # type: ignore[misc]
         return self(kwargs["batch"] if "batch" in kwargs else args[0])
 
     def configure_optimizers(self) -> Any:
-        """Return an optimizer, a list of them, `(optimizers, schedulers)`, or dicts with "optimizer" and "lr_scheduler"."""
+        """Return an optimizer, several, `(optimizers, schedulers)`, or dicts with "optimizer" and "lr_scheduler"."""
         rank_zero_warn(f"{type(self).__name__} defines no `configure_optimizers`.")
 
     def configure_callbacks(self) -> Any:

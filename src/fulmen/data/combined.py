@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from fulmen.data.sizes import sized_len
+from fulmen.data.workers import stop_workers
 from fulmen.utilities.apply_func import map_children
 from fulmen.utilities.dialect import current_dialect
 from fulmen.utilities.exceptions import check_choice
@@ -169,10 +170,7 @@ class CombinedLoader:
         """Forget the pass under way, and stop the loaders' workers."""
         self._iterator = None
         for loader in self._flattened:
-            workers = getattr(loader, "_iterator", None)
-            if workers is not None and hasattr(workers, "_shutdown_workers"):
-                workers._shutdown_workers()
-                loader._iterator = None
+            stop_workers(loader)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_iterator": None}

@@ -46,6 +46,7 @@ class Feed:
         self.length = self._full_length = min(combined._length(), limit)
         self.looks_ahead = self.length == math.inf if looks_ahead is None else looks_ahead
         self.copy_ahead: SideStreamCopy | None = None
+        self.streams: list[Stream] = []  # for the loaders whose passes are recorded
         self.fetched = 0
         self.done = False
         self._single = combined.iterables is combined.flattened[0]
@@ -59,7 +60,8 @@ class Feed:
                 sampler.set_epoch(epoch)
 
     def _begin(self, index: int) -> Iterator[Any]:
-        return begin_pass(self.combined.flattened[index])
+        loader = self.combined.flattened[index]
+        return next((stream.start() for stream in self.streams if stream.loader is loader), None) or begin_pass(loader)
 
     def start(self) -> None:
         """Begin a pass."""
@@ -110,7 +112,8 @@ class Feed:
         self._source, self._ahead = iter(()), None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_source": iter(()), "_ahead": None, "copy_ahead": None}
+        state = {name: value for name, value in vars(self).items() if name != "_pull"}  # a profiler's
+        return {**state, "_source": iter(()), "_ahead": None, "copy_ahead": None}
 
 
 class ResumableFeed(Feed):

@@ -15,7 +15,7 @@ from fulmen.data.in_memory import indexed_batches
 from fulmen.data.randomness import Randomness
 from fulmen.data.reshard import describe_sharding, has_same_shares, remaining_batches
 from fulmen.data.samplers import is_map_loader, with_attributes
-from fulmen.data.workers import WorkerStates, has_persistent_workers, iterate
+from fulmen.data.workers import WorkerStates, has_persistent_workers, iterate, stop_workers
 from fulmen.utilities.apply_func import leaves
 from fulmen.utilities.rank_zero import rank_zero_only, rank_zero_warn
 
@@ -158,6 +158,8 @@ class Stream:
 
     def _wind_forward(self, position: Position) -> None:
         loader = self.loader
+        if not getattr(loader, "in_order", True) and loader.num_workers > 1:
+            self.inexact.append("with in_order=False, the order of the batches depends on timing")
         if has_persistent_workers(loader) and self.plan is None:
             self._restart_workers(position)
         self._randomness.restore(position["at_start"])
@@ -175,9 +177,7 @@ class Stream:
             self.inexact.append("replay is off, so the loader starts from its first batch")
 
     def _restart_workers(self, position: Position) -> None:
-        if getattr(self.loader, "_iterator", None) is not None:
-            self.loader._iterator._shutdown_workers()
-            self.loader._iterator = None
+        stop_workers(self.loader)
         if position.get("passes") == 1:
             return
         if position.get("workers") is None or len(position["workers"]) != self.loader.num_workers:
@@ -214,3 +214,12 @@ class Stream:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_iterator": iter(()), "_workers": None, "_last_batch": None}
+
+
+def carried_over(old: list[Stream], new: list[Stream]) -> list[Stream]:
+    """After a reload: go on with the streams whose loader is the same, and stop the workers of the others."""
+    left = {id(stream.loader): stream for stream in old}
+    streams = [left.pop(id(stream.loader), stream) for stream in new]
+    for stream in left.values():
+        stop_workers(stream.loader)
+    return streams

@@ -106,3 +106,10 @@ def iterate(loader: Any, states: WorkerStates | None = None) -> Iterator[Any]:
 def has_persistent_workers(loader: Any) -> bool:
     """Whether the loader's workers outlive a pass."""
     return isinstance(loader, DataLoader) and loader.persistent_workers and loader.num_workers > 0
+
+
+def stop_workers(loader: Any) -> None:
+    """End a loader's persistent workers, if any run. Left to the garbage collector, each would take seconds."""
+    if hasattr(getattr(loader, "_iterator", None), "_shutdown_workers"):
+        loader._iterator._shutdown_workers()
+        loader._iterator = None

@@ -6,7 +6,6 @@ import bisect
 import itertools
 from collections import deque
 from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -40,7 +39,7 @@ class RunningLoss:
 
     def _over_window(self, reduce: Any) -> Tensor | None:
         # XLA would compile a graph for each length of the window.
-        losses = [(loss.cpu() if loss.is_xla else loss).reshape(()) for loss in self.memory]
+        losses = [(loss.cpu() if loss.device.type == "xla" else loss).reshape(()) for loss in self.memory]
         return reduce(torch.stack(losses).float()) if losses else None
 
     def mean(self) -> Tensor | None:
@@ -116,7 +115,7 @@ class BatchRunner(Optimization):
         return outputs
 
     def nested(self, splits: list[Any]) -> Any:
-        """A batch's outputs by split and optimizer, less the levels that have one place only and the steps that gave none."""
+        """A batch's outputs by split and optimizer, less the levels with one place only and the empty outputs."""
         module = self.trainer._hooks.module
         one_optimizer = len(self.trainer.optimizers) == 1 or not module.automatic_optimization
         splits = [kept for outputs in splits if (kept := [output for output in outputs if output])]
@@ -138,13 +137,10 @@ class BatchRunner(Optimization):
         return output
 
     def after_hooks(self) -> None:
-        if self._norm_order > 0:
+        if self._norm_order > 0 and not self.index:  # once for each batch, with the first optimizer
             trainer = self.trainer
             separator = trainer.loggers[0].group_separator if len(trainer.loggers) == 1 else "/"
-            # With several optimizers, only the parameters of the one at work require gradients just now.
-            named = [(name, it) for name, it in trainer.lightning_module.named_parameters() if it.requires_grad]
-            at_work: Any = SimpleNamespace(named_parameters=lambda: named)
-            if norms := grad_norm(at_work, self._norm_order, separator):
+            if norms := grad_norm(trainer.lightning_module, self._norm_order, separator):
                 trainer._hooks.on_module("log_grad_norm", {name: it.round(decimals=4) for name, it in norms.items()})
 
 

@@ -38,6 +38,7 @@ def engage(trainer: Trainer, signs: list[str]) -> Iterator[None]:
     # 2.x code for several loaders requires `dataloader_idx` too, so that alone is no reason for a notice.
     notice(trainer, [name for name in signs if name not in BATCH_HOOK_ARGUMENTS])
     epoch_loop = trainer.fit_loop.epoch_loop
+    loop: Any
     evaluations = (epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
     plain, epoch_loop.optimization = epoch_loop.optimization, BatchRunner(trainer, signs)
     trainer.fit_loop.running_loss = trainer.fit_loop.running_loss or RunningLoss()

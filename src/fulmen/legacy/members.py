@@ -37,7 +37,7 @@ def tune(
     data = (model, train_dataloaders, val_dataloaders, dataloaders, datamodule, method)
     result: dict[str, Any] = {}
     if flags.auto_scale_batch_size:
-        mode = {"mode": flags.auto_scale_batch_size} if isinstance(flags.auto_scale_batch_size, str) else {}
+        mode: Any = {"mode": flags.auto_scale_batch_size} if isinstance(flags.auto_scale_batch_size, str) else {}
         result["scale_batch_size"] = tuner(trainer).scale_batch_size(*data, **mode | (scale_batch_size_kwargs or {}))
     if flags.auto_lr_find:
         name = flags.auto_lr_find if isinstance(flags.auto_lr_find, str) else ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
@@ -43,7 +44,11 @@ def save(trainer: Trainer, path: Any, weights_only: bool, storage_options: Any) 
     key = f"save/{progress.epoch}/{progress.total_batches}"
     positions = strategy.meet(key, position, *([_SECONDS_TO_MEET_AFTER_ERROR] if trainer.interrupted else []))
     if positions is None and strategy.is_sharded:
-        raise RuntimeError(f"Cannot save {path}: the weights are sharded, so every rank must call `save_checkpoint`.")
+        problem = f"Cannot save {path}: the weights are sharded, so every rank must call `save_checkpoint`."
+        if not trainer.interrupted:
+            raise RuntimeError(problem)
+        warnings.warn(problem, stacklevel=3)  # a second error would hide the one that ended the run
+        return
     checkpoint = dump(trainer, weights_only, positions or [position])
     strategy.save_checkpoint(checkpoint, path, storage_options=storage_options)
     if positions is not None and not trainer.interrupted:
@@ -51,7 +56,7 @@ def save(trainer: Trainer, path: Any, weights_only: bool, storage_options: Any) 
 
 
 def _log_pending_row(trainer: Trainer) -> None:
-    """Put the row of this step or epoch on disk ahead of the checkpoint, so that resuming neither loses nor repeats it."""
+    """Put this step's or epoch's row on disk before the checkpoint, so that resuming neither loses nor repeats it."""
     waiting = waiting_listeners(trainer)
     if waiting is not None and all(isinstance(listener, (Checkpoint, EarlyStopping)) for listener in waiting):
         if trainer.progress.phase == EPOCH_END:
@@ -189,7 +194,7 @@ def restore_training(trainer: Trainer, checkpoint: dict[str, Any], parts: frozen
         trainer.fit_loop.resuming = _resume(trainer, checkpoint, parts)
         if -1 != (trainer.max_epochs or -1) < trainer.current_epoch:
             raise MisconfigurationException(
-                f"The checkpoint is at epoch {trainer.current_epoch}, beyond max_epochs={trainer.max_epochs}. Raise that."
+                f"The checkpoint is at epoch {trainer.current_epoch}, past max_epochs={trainer.max_epochs}. Raise it."
             )
 
 

@@ -220,6 +220,7 @@ class TrainingEpochLoop(Loop):
         if self.trainer.dialect.skipped_epoch_steps_schedulers:
             self.optimization.step_schedulers("step", plateau=False)
             self.optimization.step_schedulers("epoch", plateau=False)
+            self.progress.is_last_batch = True
         raise StopIteration
 
     def _end_without_notice(self) -> None:

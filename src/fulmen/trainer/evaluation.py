@@ -14,9 +14,12 @@ from fulmen.core.metric_sync import sync_step
 from fulmen.core.metrics import MetricStore, metric_objects, metric_state, set_metric_state
 from fulmen.data.combined import CombinedLoader
 from fulmen.data.feed import Feed
+from fulmen.data.stream import Stream, carried_over
+from fulmen.data.workers import has_persistent_workers
 from fulmen.trainer import preemption
 from fulmen.trainer.alignment import aligned_batches
 from fulmen.trainer.loop import Loop
+from fulmen.trainer.profiling import time_fetches
 from fulmen.trainer.progress import BATCH, BATCH_END, STEP, VALIDATION_END, Progress
 from fulmen.trainer.reports import results_table
 from fulmen.trainer.sources import DataSource, StepIterator, batch_transfer, wants_iterator
@@ -37,6 +40,7 @@ class InferenceLoop(Loop):
         self._progress = Progress(phase=BATCH)
         self._data_source = DataSource(None, f"{'val' if name == 'validation' else name}_dataloader")
         self._combined_loader: CombinedLoader | None = None
+        self.streams: list[Stream] = []  # of persistent workers within a fit, whose random state outlives a pass
 
     @property
     def progress(self) -> Progress:
@@ -85,7 +89,11 @@ class InferenceLoop(Loop):
         feeds = []
         for part, limit in zip(self._parts(), self.max_batches, strict=True):
             feed = Feed(part, False if own_fetching else None, limit)
+            feed.streams = self.streams
             feed.set_epoch(trainer.current_epoch)
+            time_fetches(
+                trainer, feed, f"[_{type(self).__name__}].{self._data_source.name.replace('dataloader', 'next')}"
+            )
             feeds.append(feed)
         return feeds
 
@@ -149,6 +157,8 @@ class InferenceLoop(Loop):
     def teardown(self) -> None:
         if self._combined_loader is not None:
             self._combined_loader.reset()
+        for stream in self.streams:
+            stream.release()
 
     def run_step(self, *arguments: Any) -> Any:
         return self.trainer._hooks.on(self.trainer._strategy, f"{self.name}_step", *arguments)
@@ -189,6 +199,14 @@ class EvaluationLoop(InferenceLoop):
         self._loaded_at = (epoch if counts else -(2**31), rng_state(devices=False))
         self._load()
         self.steps_logged.clear()
+        if self.fn is TrainerFn.FITTING and self._combined_loader is not None:
+            loaders = filter(has_persistent_workers, self._combined_loader.flattened)
+            self.streams = carried_over(self.streams, [Stream(loader, trainer._replay_data) for loader in loaders])
+
+    def snapshot(self) -> dict[str, Any]:
+        """What a resumed run needs to do the next validation as this one would."""
+        workers = [stream.complete(stream.mark()) for stream in self.streams]
+        return {"rng": rng_state(), "steps_logged": dict(self.steps_logged), "workers": workers}
 
     def run(self) -> list[dict[str, Any]]:
         """Evaluate on every loader, and return each one's metrics."""
@@ -201,7 +219,7 @@ class EvaluationLoop(InferenceLoop):
         within_fit = self.fn is TrainerFn.FITTING and not trainer.sanity_checking
         if within_fit:
             updates = {name: metric._update_count for name, metric in metric_objects(trainer.lightning_module).items()}
-            self.before = {"rng": rng_state(), "steps_logged": dict(self.steps_logged), "updates": updates}
+            self.before = self.snapshot() | {"updates": updates}
         store.reset()
         trainer._use_store(store)
         with self._without_gradients():

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any
 from fulmen.callbacks import Checkpoint, EarlyStopping
 from fulmen.data.combined import CombinedLoader
 from fulmen.data.feed import ResumableFeed, SideStreamCopy
+from fulmen.data.stream import carried_over
 from fulmen.trainer import position, preemption, resume
 from fulmen.trainer.alignment import shortest_length
 from fulmen.trainer.epoch_loop import TrainingEpochLoop
 from fulmen.trainer.flags import check_maximum
 from fulmen.trainer.loop import Loop
+from fulmen.trainer.profiling import time_fetches
 from fulmen.trainer.progress import BATCH, EPOCH_END, EPOCH_START, ProgressView
 from fulmen.trainer.sources import DataSource, has_transfer_hooks, wants_iterator
 from fulmen.trainer.states import RunningStage
@@ -170,7 +172,9 @@ class FitLoop(Loop):
                 return
         if trainer.limit_train_batches == 0 or not is_overridden("training_step", trainer.lightning_module):
             return
-        self.teardown_data()
+        previous = self._feed
+        if previous is not None:
+            previous.close()
         self._loaded_at = (epoch, rng_state(devices=False))
         combined = self._data_source.load(trainer, trainer._combine_train_loaders)
         if combined.mode == "sequential":
@@ -179,6 +183,8 @@ class FitLoop(Loop):
             )
         self._combined_loader = combined
         self._feed = self._make_feed(combined)
+        if previous is not None:
+            self._feed.streams = carried_over(previous.streams, self._feed.streams)
         self._full_length = shortest_length(trainer, self._feed.length)
         self.set_length(self._full_length)
         if iterate and trainer.dialect.iterates_on_load:
@@ -199,6 +205,7 @@ class FitLoop(Loop):
         copies = device.type == "cuda" and (asked or pinned) and not own_fetching and not has_transfer_hooks(trainer)
         looks_ahead = False if own_fetching else True if copies else None
         feed = ResumableFeed(combined, looks_ahead, trainer._replay_data)
+        time_fetches(trainer, feed, "[_TrainingEpochLoop].train_dataloader_next")
         feed.copy_ahead = SideStreamCopy(device) if copies else None
         return feed
 
@@ -236,13 +243,10 @@ class FitLoop(Loop):
         else:
             trainer.val_check_batch = batches if batches == math.inf else max(1, int(batches * interval))
 
-    def teardown_data(self) -> None:
+    def teardown(self) -> None:
         if self._feed is not None:
             self._feed.close()
             self._feed.combined.reset()
-
-    def teardown(self) -> None:
-        self.teardown_data()
         self.resuming = None
         self.epoch_loop.teardown()
 

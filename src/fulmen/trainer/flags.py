@@ -98,7 +98,7 @@ def _seconds(interval: Any) -> float:
 
 
 def resolve_flags(given: dict[str, Any]) -> dict[str, Any]:
-    """The flags with their defaults filled in, after `barebones`, `fast_dev_run` and `overfit_batches` have had a say."""
+    """The flags with their defaults, after `barebones`, `fast_dev_run` and `overfit_batches` have had a say."""
     flags = dict(given)
     if flags["barebones"]:
         for name in _OFF_IN_BAREBONES:

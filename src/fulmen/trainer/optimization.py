@@ -108,10 +108,7 @@ class Optimization:
         def closure() -> Tensor | None:
             nonlocal outputs
             loss = self.step(*arguments)
-            if type(loss) is Tensor:
-                outputs = {}
-            else:
-                loss, outputs = self._split(loss)
+            loss, outputs = (loss, {}) if type(loss) is Tensor else self._split(loss)
             if loss is not None:
                 loss = loss if accumulate == 1 else loss / accumulate
                 outputs["loss"] = loss.detach()

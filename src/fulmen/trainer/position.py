@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from fulmen.core.metrics import metric_objects, metric_state
-from fulmen.data.workers import has_persistent_workers
 from fulmen.runtime.state import is_dtensor, plain_key
 from fulmen.trainer.progress import (
     BATCH,
@@ -27,7 +26,6 @@ from fulmen.trainer.progress import (
 )
 from fulmen.utilities.apply_func import apply_to_collection
 from fulmen.utilities.overrides import may_read_argument
-from fulmen.utilities.seed import rng_state
 
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
@@ -113,6 +111,7 @@ def capture(trainer: Trainer, stopping: bool = False) -> dict[str, Any]:
     refetch = refetch and feed is not None and epoch_loop._iterator is None
 
     before = val_loop.before if progress.phase == VALIDATION else None
+    snapshot = before or val_loop.snapshot()
     metrics = metric_objects(module)
     if before is not None:  # the validation is redone, so what it has counted so far must go
         metrics = {name: it for name, it in metrics.items() if it._update_count == before["updates"].get(name)}
@@ -121,7 +120,6 @@ def capture(trainer: Trainer, stopping: bool = False) -> dict[str, Any]:
     # In manual optimization, only the user knows whether gradients are being accumulated.
     keeps_gradients = within_epoch and (accumulating or not module.automatic_optimization)
     gradients = {name: it.grad for name, it in module.named_parameters() if keeps_gradients and it.grad is not None}
-    val_loaders = [] if val_loop._combined_loader is None else val_loop._combined_loader.flattened
     reports, listener = trainer._reports, epoch_loop.listener
     epochs_trained = progress.epoch + (progress.phase == EPOCH_END or (within_epoch and progress.is_last_batch))
     if epoch_loop.store.in_steps and trainer.training:
@@ -130,7 +128,7 @@ def capture(trainer: Trainer, stopping: bool = False) -> dict[str, Any]:
         "progress": dataclasses.asdict(progress),
         "waiting": waiting and [trainer._hooks.label(it) for it in waiting],
         "inexact": inexact,
-        "rng": rng_state() if before is None else before["rng"],
+        "rng": snapshot["rng"],
         "finished_with_seed": torch.initial_seed() if epochs_trained == trainer.max_epochs else None,
         "data": feed and feed.state_dict(feed.fetched - refetch),
         "data_loaded_at": fit_loop._loaded_at,
@@ -147,9 +145,9 @@ def capture(trainer: Trainer, stopping: bool = False) -> dict[str, Any]:
         "listener": listener and listener.state_dict(),
         "validation": {
             "store": stored(val_loop.store.state_dict()) if progress.phase == VALIDATION_END else [],
-            "steps_logged": dict(val_loop.steps_logged) if before is None else before["steps_logged"],
-            "loaded_at": val_loop._loaded_at if val_loaders else None,
+            "steps_logged": snapshot["steps_logged"],
+            "loaded_at": None if val_loop._combined_loader is None else val_loop._loaded_at,
             "has_run": val_loop._has_run,
-            "running_workers": [has_persistent_workers(it) and it._iterator is not None for it in val_loaders],
+            "workers": snapshot["workers"],
         },
     }

@@ -1,14 +1,17 @@
-"""Timing hooks for a profiler. Without one, none of this is on the loop's path."""
+"""Timing hooks and the loops' parts for a profiler. Without one, none of this is on the loop's path."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from fulmen.core.callback import Callback
 from fulmen.core.datamodule import LightningDataModule
 from fulmen.core.module import LightningModule
+from fulmen.data.feed import Feed
+from fulmen.profilers.profiler import PassThroughProfiler
 
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
@@ -17,9 +20,8 @@ if TYPE_CHECKING:
 def _label(owner: Any) -> str:
     if isinstance(owner, Callback):
         return f"[Callback]{owner.state_key}"
-    if isinstance(owner, (LightningModule, LightningDataModule)):
-        return f"[{'LightningModule' if isinstance(owner, LightningModule) else 'LightningDataModule'}]{type(owner).__name__}"
-    return f"[Strategy]{type(owner).__name__}"
+    kind = next((it.__name__ for it in (LightningModule, LightningDataModule) if isinstance(owner, it)), "Strategy")
+    return f"[{kind}]{type(owner).__name__}"
 
 
 def timed(profiler: Any, action: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,7 +33,7 @@ def timed(profiler: Any, action: str, function: Callable[..., Any]) -> Callable[
     return call
 
 
-def timed_finder(trainer: Trainer, find: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
+def _timed_finder(trainer: Trainer, find: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
     """A replacement for `Hooks.find` whose hooks report to the profiler."""
 
     def find_timed(owner: Any, name: str) -> Any:
@@ -39,3 +41,28 @@ def timed_finder(trainer: Trainer, find: Callable[[Any, str], Any]) -> Callable[
         return hook and timed(trainer.profiler, f"{_label(owner)}.{name}", hook)
 
     return find_timed
+
+
+@contextlib.contextmanager
+def profiled(trainer: Trainer) -> Iterator[None]:
+    """Report hooks, epochs, batches and saves to the profiler for the length of a run."""
+    parts = [
+        (trainer.fit_loop, "advance", "run_training_epoch"),
+        (trainer.fit_loop.epoch_loop.optimization, "run_batch", "run_training_batch"),
+        (trainer, "save_checkpoint", "save_checkpoint"),
+    ]
+    parts = [part for part in parts if part[1] not in vars(part[0])]  # a patch of the user's stays as it is
+    trainer._hooks.find = _timed_finder(trainer, trainer._hooks.find)
+    for owner, name, action in parts:
+        setattr(owner, name, timed(trainer.profiler, action, getattr(owner, name)))
+    try:
+        yield
+    finally:
+        for owner, name, _ in parts:
+            delattr(owner, name)
+
+
+def time_fetches(trainer: Trainer, feed: Feed, action: str) -> None:
+    """Report the waits for a feed's batches, if there is a profiler."""
+    if not isinstance(trainer.profiler, PassThroughProfiler):
+        vars(feed)["_pull"] = timed(trainer.profiler, action, feed._pull)

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from fulmen.core.metric_sync import merge_metric_state
 from fulmen.core.metrics import metric_objects, set_metric_state
 from fulmen.data.feed import ResumableFeed
 from fulmen.data.stream import warn_inexact
-from fulmen.data.workers import has_persistent_workers, iterate
+from fulmen.data.workers import stop_workers
 from fulmen.runtime.state import is_dtensor, plain_key
 from fulmen.trainer.alignment import shortest_length
 from fulmen.trainer.position import apply_settings
@@ -134,10 +135,10 @@ class ExactResume(Resume):
             trainer.state.stage = RunningStage.VALIDATING
             self._as_when_loaded(saved["loaded_at"], val_loop.setup_data)
             trainer.state.stage, val_loop._loaded_at = RunningStage.TRAINING, tuple(saved["loaded_at"])
-        loaders = [] if val_loop._combined_loader is None else val_loop._combined_loader.flattened
-        for loader, running in zip(loaders, saved["running_workers"], strict=False):
-            if running and has_persistent_workers(loader) and loader._iterator is None:
-                iterate(loader)  # starting workers draws a random number, which the saved run has behind it
+        for stream, position in zip(val_loop.streams, saved["workers"], strict=False):
+            stop_workers(stream.loader)  # a sanity check may have started them
+            stream.seek(position, within_pass=position["at_start"] is not None)
+            self.inexact += stream.inexact
         val_loop.steps_logged.clear()
         val_loop.steps_logged.update(saved["steps_logged"])
         val_loop._has_run = saved["has_run"]
@@ -201,8 +202,8 @@ class ExactResume(Resume):
             entry.options = entry.options._replace(on_epoch=False)  # published already; only the reset is left
         for name, metric in metric_objects(module).items():
             metric.reset()
-            if mine and name in state["metric_objects"]:
-                set_metric_state(metric, state["metric_objects"][name])
+            for index, saved in enumerate(it["metric_objects"][name] for it in mine if name in it["metric_objects"]):
+                (merge_metric_state if index else set_metric_state)(metric, saved)
         for values, saved in zip(trainer._reports.all(), state["reports"], strict=True):
             values.update(move_data_to_device(saved, device))
         if epoch_loop.listener is not None and state["listener"] is not None:

@@ -15,7 +15,7 @@ from fulmen.profilers.profiler import PassThroughProfiler
 from fulmen.trainer import checkpoints, locate, preemption, spawned
 from fulmen.trainer.checks import check_module, signs_of_19
 from fulmen.trainer.defaults import with_module_callbacks
-from fulmen.trainer.profiling import timed_finder
+from fulmen.trainer.profiling import profiled
 from fulmen.trainer.reports import log_hyperparameters
 from fulmen.trainer.states import RunningStage, TrainerFn, TrainerStatus
 from fulmen.utilities.exceptions import SIGTERMException, TunerExit
@@ -83,7 +83,9 @@ def run(trainer: Trainer, request: Request) -> Any:
             del checkpoint
             if not trainer.dialect.always_zero_grad_for_validation:
                 trainer.lightning_module.zero_grad()
-            results = _fit(trainer) if fitting else trainer._active_loop.run()
+            if fitting:
+                _fit(trainer)
+            results = None if fitting else trainer._active_loop.run()
             _release(trainer)
             if fitting:
                 preemption.clear_after_finished_run(trainer)
@@ -110,6 +112,8 @@ def _set_up(trainer: Trainer, request: Request, stack: contextlib.ExitStack) -> 
     checkpoints.drop_unpicklable_hyperparameters(module)
     trainer.callbacks = with_module_callbacks(trainer.callbacks, hooks.on_module("configure_callbacks"))
     check_module(trainer, stage.value)
+    if stage is TrainerFn.FITTING:
+        _settle_limits(trainer)
     if (signs := signs_of_19(trainer)) or dialect.legacy_api or trainer._legacy_flags:
         from fulmen.legacy.engage import engage
 
@@ -123,7 +127,7 @@ def _set_up(trainer: Trainer, request: Request, stack: contextlib.ExitStack) -> 
         trainer.profiler.setup(
             stage=stage, local_rank=trainer.local_rank if trainer.world_size > 1 else None, log_dir=trainer.log_dir
         )
-        hooks.find = timed_finder(trainer, hooks.find)
+        stack.enter_context(profiled(trainer))
     if not dialect.prepare_data_first:
         _prepare_data(trainer, wait=True)
         module._device = strategy.root_device
@@ -188,13 +192,19 @@ def compiler_for(flag: Any) -> Callable[[Any], Any] | None:
     return None if flag is False else functools.partial(torch.compile, **({} if flag is True else flag))
 
 
-def _fit(trainer: Trainer) -> None:
+def _settle_limits(trainer: Trainer) -> None:
     fit_loop = trainer.fit_loop
     if fit_loop.max_epochs is None:
         limited = fit_loop.max_steps != -1 or any(getattr(it, "_duration", None) for it in trainer.callbacks)
         fit_loop.max_epochs = -1 if limited else 1000
         if not limited:
             rank_zero_warn("Training stops after 1000 epochs, as max_epochs is not set.", category=PossibleUserWarning)
+    if fit_loop.min_epochs is None:
+        fit_loop.min_epochs = int(fit_loop.min_steps is not None)
+
+
+def _fit(trainer: Trainer) -> None:
+    fit_loop = trainer.fit_loop
     fit_loop._validates = trainer.enable_validation
     skips_sanity = fit_loop.resuming is not None and fit_loop.resuming.skips_sanity_check
     if fit_loop._validates and trainer.num_sanity_val_steps > 0 and not skips_sanity:

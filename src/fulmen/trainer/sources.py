@@ -7,16 +7,14 @@ import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
 from torch.utils.data import DataLoader, RandomSampler
 
 from fulmen.data.combined import CombinedLoader
 from fulmen.data.feed import Feed
+from fulmen.data.host import to_host
 from fulmen.data.samplers import count_batches, distribute, index_sampler, is_map_loader, without_shuffling
 from fulmen.data.sizes import sized_len
 from fulmen.trainer.stock import leaves_host_batches_alone
-from fulmen.utilities.apply_func import move_data_to_device
 from fulmen.utilities.dialect import Dialect
 from fulmen.utilities.overrides import is_overridden, positional_names
 from fulmen.utilities.rank_zero import rank_zero_warn
@@ -25,7 +23,6 @@ from fulmen.utilities.warnings import PossibleUserWarning
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
 
-_HOST = torch.device("cpu")
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
@@ -102,18 +99,6 @@ def has_transfer_hooks(trainer: Trainer) -> bool:
     return any(is_overridden(name, owner) for name in _TRANSFER_HOOKS for owner in owners)
 
 
-def _to_host(batch: Any, loader_idx: int) -> Any:
-    """`move_data_to_device`, but quick for the commonest batch: a list of tensors that are there already."""
-    kind = type(batch)
-    if kind is list or kind is tuple:
-        for item in batch:
-            if type(item) is not Tensor or not item.is_cpu:
-                break
-        else:
-            return kind(batch)
-    return move_data_to_device(batch, _HOST)
-
-
 def batch_transfer(trainer: Trainer) -> Callable[[Any, int], Any]:
     """The function that casts a batch and moves it to the device, through the user's hooks if there are any."""
     strategy, hooks, module, datamodule = (
@@ -124,7 +109,7 @@ def batch_transfer(trainer: Trainer) -> Callable[[Any, int], Any]:
     )
     cast, to_device, device = strategy.precision_plugin.convert_input, strategy.batch_to_device, strategy.root_device
     if not has_transfer_hooks(trainer) and leaves_host_batches_alone(strategy):
-        return _to_host
+        return to_host
     if not has_transfer_hooks(trainer):
         return lambda batch, loader_idx: to_device(cast(batch), device, loader_idx)
     before, move, after = (datamodule if is_overridden(name, datamodule) else module for name in _TRANSFER_HOOKS)

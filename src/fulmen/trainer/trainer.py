@@ -192,7 +192,7 @@ class Trainer(TrainerProperties, Members19, ArgparseMethods):
         datamodule: LightningDataModule | None = None,
         weights_only: bool | None = None,
     ) -> list[dict[str, float]]:
-        """Run the validation data once, and return each loader's metrics. With no `model`, the best checkpoint is used."""
+        """Run the validation data once, and return each loader's metrics. With no `model`, use the best checkpoint."""
         self.validate_loop.verbose = verbose
         loaders = {self.validate_loop: dataloaders}
         return launch(self, self._attach(TrainerFn.VALIDATING, model, loaders, datamodule, ckpt_path, weights_only))
@@ -206,7 +206,7 @@ class Trainer(TrainerProperties, Members19, ArgparseMethods):
         datamodule: LightningDataModule | None = None,
         weights_only: bool | None = None,
     ) -> list[dict[str, float]]:
-        """Run the test data once, and return each loader's metrics. With no `model`, the best checkpoint is used."""
+        """Run the test data once, and return each loader's metrics. With no `model`, use the best checkpoint."""
         self.test_loop.verbose = verbose
         loaders = {self.test_loop: dataloaders}
         return launch(self, self._attach(TrainerFn.TESTING, model, loaders, datamodule, ckpt_path, weights_only))
@@ -222,7 +222,7 @@ class Trainer(TrainerProperties, Members19, ArgparseMethods):
         *,
         gather: bool = False,
     ) -> list[Any] | None:
-        """Return what `predict_step` gives for each batch of this rank; with `gather`, of all ranks, in data set order."""
+        """Return what `predict_step` gives for this rank's batches; with `gather`, all ranks', in data set order."""
         spawns = getattr(self.strategy.launcher, "returns_results", False) and self.world_size > 1
         if gather and return_predictions is False:
             raise MisconfigurationException("gather=True returns predictions, which return_predictions=False forbids.")
