@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import fulmen as L
 from fulmen.callbacks import BasePredictionWriter, EarlyStopping, LambdaCallback, ModelCheckpoint
+from fulmen.data import CombinedLoader
 
 QUIET = {
     "accelerator": "cpu",
@@ -127,6 +128,16 @@ def test_several_loaders_and_the_switch_for_padding(on_ranks):
         return exact[0]["sum/dataloader_idx_0"], exact[1]["sum/dataloader_idx_1"], padded[0]["sum"]
 
     assert on_ranks(run) == [(1, 55, 56)] * 2
+
+
+def test_a_cycled_loader_may_have_fewer_samples_than_there_are_ranks(on_ranks):
+    class Paired(Summing):
+        def validation_step(self, batch, batch_idx):
+            super().validation_step(batch[0], batch_idx)
+
+    loaders = CombinedLoader([DataLoader(squares(size), 2) for size in (9, 1)], "max_size_cycle")
+    results = on_ranks(lambda fabric: trainer_on(fabric).validate(Paired(), loaders, verbose=False))
+    assert results == [[summary(squares(9))]] * 2
 
 
 def test_callbacks_can_monitor_a_local_value_though_a_rank_has_no_batch(on_ranks):

@@ -111,8 +111,7 @@ def stop(trainer: Trainer) -> NoReturn:
     """Save where the next run will look, and exit."""
     savers = _savers(trainer)
     if trainer._preempted == _REQUEUE:
-        taken = [re.fullmatch(r"hpc_ckpt_(\d+)\.ckpt", name) for name in files.listdir(trainer.default_root_dir)]
-        number = trainer.strategy.broadcast(max((int(match[1]) for match in taken if match), default=0) + 1)
+        number = trainer.strategy.broadcast(max(requeue_checkpoints(trainer.default_root_dir), default=0) + 1)
         trainer.save_checkpoint(os.path.join(trainer.default_root_dir, f"hpc_ckpt_{number}.ckpt"))
         getattr(trainer.strategy.checkpoint_io, "wait", lambda: None)()
         if trainer.is_global_zero:
@@ -127,6 +126,12 @@ def stop(trainer: Trainer) -> NoReturn:
         trainer.save_checkpoint(path)
         rank_zero_info(f"Stopping on SIGTERM. Saved {path}; `fit(..., ckpt_path='last')` goes on from there.")
     raise SIGTERMException
+
+
+def requeue_checkpoints(folder: str) -> dict[int, str]:
+    """The checkpoints of a requeued SLURM job by their numbers, newest first."""
+    matches = filter(None, (re.fullmatch(r"hpc_ckpt_(\d+)\.ckpt", name) for name in files.listdir(folder)))
+    return dict(sorted(((int(match[1]), os.path.join(folder, match[0])) for match in matches), reverse=True))
 
 
 def _savers(trainer: Trainer) -> list[ModelCheckpoint]:

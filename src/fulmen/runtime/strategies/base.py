@@ -387,7 +387,7 @@ class Strategy:
         """Every rank's picklable object, in rank order. Ranks that give different tags get an error."""
         return [obj]
 
-    def meet(self, key: str, obj: Any = None, timeout: float = 30) -> list[Any] | None:
+    def meet(self, key: str, obj: Any = None, timeout: float | None = None) -> list[Any] | None:
         """Like `exchange` if every rank calls it with this key. If one does not, the callers get None."""
         return [obj]
 
