@@ -163,6 +163,8 @@ def test_lightnings_layout_is_under_our_own_name_too():
     from fulmen.pytorch.callbacks.early_stopping import EarlyStopping
 
     assert EarlyStopping is fulmen.pytorch.callbacks.EarlyStopping is fulmen.callbacks.EarlyStopping
+    assert fulmen.utilities.CombinedLoader is fulmen.data.CombinedLoader
+    assert fulmen.utilities.measure_flops is fulmen.fabric.utilities.measure_flops
     assert fulmen.pytorch.Trainer is fulmen.Trainer
     assert DDPStrategy is fulmen.fabric.strategies.DDPStrategy is fulmen.strategies.DDPStrategy
     assert fulmen.fabric.Fabric is fulmen.Fabric

@@ -158,7 +158,9 @@ class TrainerProperties:
 
     @property
     def evaluating(self) -> bool:
-        """Whether a validation, a sanity check or a test is running."""
+        """Whether a validation, a test or (but in 1.9) a sanity check is running."""
+        if self.sanity_checking and self.dialect.legacy_api:
+            return False
         return self.state.stage is not None and self.state.stage.evaluating
 
     @property
@@ -184,7 +186,7 @@ class TrainerProperties:
         """The precision's name, such as "bf16-mixed"."""
         name = self._strategy.precision_plugin.precision
         short = {long: short for short, long in SHORT_NAMES.items()}.get(name, name)
-        return (int(short) if str(short).isdigit() else short) if self.dialect.short_precision_names else name
+        return str(short) if self.dialect.short_precision_names else name
 
     @property
     def scaler(self) -> Any:

@@ -1,5 +1,8 @@
 """Helpers that the rest of fulmen builds on."""
 
+from typing import Any
+
+from fulmen.compat import paths
 from fulmen.utilities.apply_func import apply_to_collection, move_data_to_device
 from fulmen.utilities.enums import GradClipAlgorithmType, LightningEnum
 from fulmen.utilities.exceptions import MisconfigurationException
@@ -32,3 +35,11 @@ __all__ = [
     "rank_zero_only",
     "rank_zero_warn",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The rest of what Lightning's `utilities` offer, such as `CombinedLoader` and `grad_norm`."""
+    row = paths.exports("pytorch.utilities").get(name) or paths.exports("fabric.utilities").get(name)
+    if row is None:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return row.load()
