@@ -77,8 +77,8 @@ class FitLoop(Loop):
             except StopIteration:
                 break
         self.note_stop()
-        self._tell_why_done()
         self.on_run_end()
+        self._tell_why_done()
 
     def on_run_start(self) -> None:
         """Load the validation data, and call `on_train_start`."""

@@ -182,7 +182,9 @@ class TQDMProgressBar(ProgressBar):
         bar.total = convert_inf(total)
         bar.reset(bar.total)
         bar.initial = bar.n = done
-        if not isinstance(bar, _LineTqdm):
+        if isinstance(bar, _LineTqdm):
+            self._draw_at = max(self._draw_at, monotonic() + EPOCH_LINE_SECONDS)
+        else:
             self._draw_at = 0.0
 
     def _draw(self, bar: Any) -> None:
