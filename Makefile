@@ -33,9 +33,11 @@ test-integrations: .venv-integrations/integrations.stamp
 test-clients: .venv-clients/clients.stamp
 	FULMEN_CLIENTS_19=$(CURDIR)/.venv-clients/lightning-1.9 .venv-clients/bin/python -m pytest tests/clients $(PYTEST_ARGS)
 
-# torch_xla works with one torch only, which is also the oldest that we support, so the core tests run there too.
+# torch_xla works with one torch only, which is also the oldest that we support, so the core tests run there too,
+# without the slow ones that start whole jobs.
 # The variables keep torch_xla on its CPU client and away from the cloud's metadata server.
-CORE_TESTS = tests/trainer tests/runtime tests/files tests/callbacks tests/loggers
+CORE_TESTS = tests/trainer tests/runtime tests/files tests/callbacks tests/loggers \
+	--ignore tests/runtime/test_launching.py --ignore tests/runtime/test_resuming_ranks.py
 test-xla: .venv-xla/xla.stamp
 	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python -m pytest tests/xla $(PYTEST_ARGS)
 	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python -m pytest $(CORE_TESTS) $(PYTEST_ARGS)
