@@ -120,7 +120,8 @@ class DDPStrategy(ProcessGroupStrategy):
         self._synced_layers = fitting and self._layer_sync is not None
         if fitting:
             self.configure_ddp()
-        elif self.world_size > 1:  # the wrapper would have begun by giving every rank the first one's weights
+        elif self.world_size > 1 and not current_dialect().legacy_api:
+            # The wrapper would have begun by giving every rank the first one's weights. Lightning 1.9 leaves that out.
             ignored = getattr(self.model, "_ddp_params_and_buffers_to_ignore", ())
             named = [*self.model.named_parameters(), *self.model.named_buffers()]
             if tensors := [tensor.detach() for name, tensor in named if name not in ignored]:
