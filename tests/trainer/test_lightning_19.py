@@ -70,6 +70,14 @@ def test_a_users_epoch_loop_runs_each_batch(old):
 
         def advance(self, data_fetcher):
             super().advance(data_fetcher)
+            assert data_fetcher.fetched == self.started + 1
+
+        def on_advance_start(self, data_fetcher):
+            super().on_advance_start(data_fetcher)
+            self.started = data_fetcher.fetched
+
+        def on_advance_end(self):
+            super().on_advance_end()
             self.batches += 1
 
     trainer = quiet()

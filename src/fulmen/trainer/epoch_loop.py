@@ -47,13 +47,14 @@ class TrainingEpochLoop(Loop):
         """Train until the data ends or the fit should stop."""
         self.reset()
         self.on_run_start(data_fetcher)
+        for_end = (data_fetcher,) if accepts(self.on_advance_end, 1) else ()  # 1.9's takes none
         if self.progress.phase != BATCH:
-            self._finish_interrupted_batch()
+            self._finish_interrupted_batch(for_end)
         while not self.done:
             try:
-                self.on_advance_start()
+                self.on_advance_start(data_fetcher)
                 self.advance(data_fetcher)
-                self.on_advance_end()
+                self.on_advance_end(*for_end)
             except StopIteration:
                 if data_fetcher.done or (self._agreement is not None and self._agreement.ended):
                     self._end_without_notice()
@@ -72,7 +73,7 @@ class TrainingEpochLoop(Loop):
         self.optimization.has_stock_runtime = stock.has_stock_runtime(trainer)
         self._agreement = TrainingAgreement.if_needed(trainer, data_fetcher)
 
-    def on_advance_start(self) -> None:
+    def on_advance_start(self, data_fetcher: ResumableFeed | None = None) -> None:
         """Runs before each batch is fetched."""
 
     def advance(self, data_fetcher: ResumableFeed) -> None:
@@ -135,7 +136,7 @@ class TrainingEpochLoop(Loop):
             progress.row_logged = True
             trainer._reports.write(trainer._reports.publish())
 
-    def on_advance_end(self) -> None:
+    def on_advance_end(self, data_fetcher: ResumableFeed | None = None) -> None:
         """Validate if that is due."""
         trainer = self.trainer
         if trainer.raised_flags or trainer._preempted:
@@ -245,7 +246,7 @@ class TrainingEpochLoop(Loop):
             self._validate()
             progress.logger_step += 1
 
-    def _finish_interrupted_batch(self) -> None:
+    def _finish_interrupted_batch(self, for_end: tuple[Any, ...]) -> None:
         """Do what was left of the batch in which the checkpoint was saved."""
         progress, accumulate = self.progress, self.trainer.accumulate_grad_batches
         self.optimization.accumulating = not progress.is_last_batch and progress.batch % accumulate != 0
@@ -255,7 +256,7 @@ class TrainingEpochLoop(Loop):
             self.store.begin_batch(batch)
             self._end_batch(self.outputs, batch)
         if progress.phase == VALIDATION:
-            self.on_advance_end()
+            self.on_advance_end(*for_end)
         elif progress.phase == VALIDATION_END:
             self.trainer.state.stage = RunningStage.VALIDATING
             self.val_loop.finish_interrupted()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from typing import TYPE_CHECKING, Any
 
 from fulmen.callbacks import ModelCheckpoint
@@ -32,14 +31,6 @@ def best_path(trainer: Trainer) -> str:
     raise ValueError(f"There is no best checkpoint: {why}. Pass the model, or the path of a checkpoint.")
 
 
-def requeue_paths(folder: str) -> list[str]:
-    """The checkpoints of a requeued SLURM job, newest first."""
-    numbers = [
-        int(match[1]) for name in files.listdir(folder) if (match := re.fullmatch(r"hpc_ckpt_(\d+)\.ckpt", name))
-    ]
-    return [os.path.join(folder, f"hpc_ckpt_{number}.ckpt") for number in sorted(numbers, reverse=True)]
-
-
 def _last_paths(trainer: Trainer) -> list[str]:
     """If a "last" checkpoint exists: every full checkpoint beside it, newest first."""
     lasts, others = set(), set()
@@ -55,14 +46,12 @@ def _last_paths(trainer: Trainer) -> list[str]:
 
 
 def _candidates(trainer: Trainer, ckpt_path: Any) -> list[Any]:
-    if ckpt_path is None:
-        return (
-            requeue_paths(trainer.default_root_dir) if trainer.state.fn == "fit" and SLURMEnvironment.detect() else []
-        )
+    if ckpt_path is None and not (trainer.state.fn == "fit" and SLURMEnvironment.detect()):
+        return []
     if ckpt_path == "best":
         return [best_path(trainer)]
-    if ckpt_path == "hpc":
-        if paths := requeue_paths(trainer.default_root_dir):
+    if ckpt_path in (None, "hpc"):
+        if (paths := list(preemption.requeue_checkpoints(trainer.default_root_dir).values())) or ckpt_path is None:
             return paths
         raise ValueError(f"ckpt_path='hpc', but {trainer.default_root_dir} has no checkpoint of a requeued job.")
     if ckpt_path != "last":

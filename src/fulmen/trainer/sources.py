@@ -57,7 +57,8 @@ class DataSource:
             if isinstance(given, CombinedLoader)
             else CombinedLoader(given, combine)
         )
-        prepared = [self._prepare(trainer, loader, stage) for loader in combined.flattened]
+        cycles = combined.mode == "max_size_cycle"
+        prepared = [self._prepare(trainer, loader, stage, cycles) for loader in combined.flattened]
         if any(new is not old for new, old in zip(prepared, combined.flattened, strict=True)):
             combined.flattened = prepared
         flag = f"limit_{stage}_batches"
@@ -65,7 +66,7 @@ class DataSource:
         combined.limits = [count_batches(length, getattr(trainer, flag), flag) for length in lengths]
         return combined
 
-    def _prepare(self, trainer: Trainer, loader: Any, stage: str) -> Any:
+    def _prepare(self, trainer: Trainer, loader: Any, stage: str, cycles: bool) -> Any:
         if not hasattr(type(loader), "__iter__") and not hasattr(type(loader), "__getitem__"):
             origin = f"`{self.name}` returned" if self.is_module() else f"The {stage} data is"
             raise TypeError(
@@ -80,6 +81,8 @@ class DataSource:
             rank_zero_warn(f"The {stage} loader shuffles, which evaluation rarely wants.", category=PossibleUserWarning)
         if stage == "train":
             mode = "train"
+        elif cycles and is_map_loader(loader) and (sized_len(loader.dataset) or math.inf) < trainer.world_size:
+            mode = "padded"  # a rank with nothing to cycle through would skip its share of the other loaders
         else:
             mode = "padded" if trainer._pads_evaluation() else "predict" if stage == "predict" else "evaluate"
         return trainer.strategy.process_dataloader(distribute(loader, kwargs, mode))
