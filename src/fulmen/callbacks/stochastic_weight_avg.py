@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.optim.swa_utils import SWALR
+from torch.optim import swa_utils
 
 from fulmen.callbacks.weight_averaging import refuse_sharding
 from fulmen.core.callback import Callback
@@ -20,6 +20,13 @@ from fulmen.utilities.rank_zero import rank_zero_info
 if TYPE_CHECKING:
     from fulmen.core.module import LightningModule
     from fulmen.trainer.trainer import Trainer
+
+
+class SWALR(swa_utils.SWALR):
+    """torch's, without the function that torch 2.9 keeps in its state, which a weights-only load would refuse."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in super().state_dict().items() if key != "anneal_func"}
 
 
 class StochasticWeightAveraging(Callback):
