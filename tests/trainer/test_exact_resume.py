@@ -240,7 +240,7 @@ def interrupted(folder, model, flags, savers, stops, **more):
 
 
 @pytest.mark.filterwarnings("error:This run resumes")
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RESUME_SEEDS", 60))))
+@pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("RESUME_SEEDS", 60))), 78, 106, 182, 310}))
 def test_random_settings_stopped_at_random_points(seed):
     model, flags, savers, stops = draw(seed)
     expected = outcome("whole", *train("whole", model, flags, savers))

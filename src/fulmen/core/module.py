@@ -140,7 +140,9 @@ class LightningModule(  # type: ignore[misc]
         elif self.automatic_optimization:
             raise MisconfigurationException("`manual_backward` needs `self.automatic_optimization = False`.")
         else:
-            self.trainer.fit_loop.epoch_loop.optimization.backward(loss, *args, **kwargs)
+            optimization = self.trainer.fit_loop.epoch_loop.optimization
+            optimization.backward(loss, *args, **kwargs)
+            optimization.has_unused_gradients = True
 
     def clip_gradients(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None

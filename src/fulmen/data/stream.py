@@ -123,6 +123,7 @@ class Stream:
         position = {
             "consumed": self.consumed,
             "finished": self.finished,
+            "may_be_stale": self._may_be_stale,
             "plan": self.plan,
             "at_start": self._at_start,
             "at_first_fetch": self._at_first_fetch,
@@ -154,6 +155,7 @@ class Stream:
             self._wind_forward(position)
         self._at_start, self._at_first_fetch = position["at_start"], position["at_first_fetch"]
         self.consumed, self.finished = position["consumed"], position["finished"]
+        self._may_be_stale = position["may_be_stale"]
         self._randomness.restore_owned(position["owned"])
 
     def _wind_forward(self, position: Position) -> None:

@@ -186,11 +186,14 @@ class TrainingEpochLoop(Loop):
             due = self._validation_time_is_up(trainer._val_check_time_interval)
         elif interval == math.inf or (progress.is_last_batch and self._iterator is not None):
             due = progress.is_last_batch
+        elif trainer.check_val_every_n_epoch is None:
+            due = progress.total_batches % interval == 0
         else:
-            due = (
-                progress.total_batches if trainer.check_val_every_n_epoch is None else progress.batch
-            ) % interval == 0
+            due = progress.batch % interval == 0 or (progress.is_last_batch and self._validates_once_an_epoch())
         return due and self._should_check_val_epoch()
+
+    def _validates_once_an_epoch(self) -> bool:
+        return isinstance(self.trainer.val_check_interval, float) and self.trainer.val_check_interval == 1
 
     def _validation_time_is_up(self, seconds: float) -> bool:
         trainer = self.trainer
@@ -235,11 +238,7 @@ class TrainingEpochLoop(Loop):
         if progress.batch % trainer.accumulate_grad_batches and trainer.lightning_module.automatic_optimization:
             self.optimization.flush()
         self.optimization.step_schedulers("epoch", plateau=False)
-        if (
-            trainer.val_check_interval == 1.0
-            and isinstance(trainer.val_check_interval, float)
-            and self._should_check_val_epoch()
-        ):
+        if self._validates_once_an_epoch() and self._should_check_val_epoch():
             # The batch was counted already; a validation sees the state from before that.
             progress.phase, progress.logger_step = VALIDATION, progress.logger_step - 1
             self.optimization.accumulating = False

@@ -37,6 +37,7 @@ class Optimization:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
         self.accumulating = False  # whether this batch only adds to the gradients
+        self.has_unused_gradients = False  # whether a manual backward pass came after the latest step
         self.frequencies: list[int] = []
         self.has_stock_runtime = False
         self._wrapped: list[LightningOptimizer] = []
@@ -53,6 +54,7 @@ class Optimization:
     def _count_manual_step(self) -> None:
         if not self.trainer._hooks.module.automatic_optimization:
             self.trainer.progress.global_step += 1
+            self.has_unused_gradients = False
 
     def run_batch(self, *arguments: Any) -> Any:
         """Train on one batch. Returns the `outputs` of `on_train_batch_end`."""

@@ -119,6 +119,7 @@ def capture(trainer: Trainer, stopping: bool = False) -> dict[str, Any]:
     within_epoch = progress.phase not in (EPOCH_START, EPOCH_END)
     # In manual optimization, only the user knows whether gradients are being accumulated.
     keeps_gradients = within_epoch and (accumulating or not module.automatic_optimization)
+    keeps_gradients = keeps_gradients or epoch_loop.optimization.has_unused_gradients
     gradients = {name: it.grad for name, it in module.named_parameters() if keeps_gradients and it.grad is not None}
     reports, listener = trainer._reports, epoch_loop.listener
     epochs_trained = progress.epoch + (progress.phase == EPOCH_END or (within_epoch and progress.is_last_batch))

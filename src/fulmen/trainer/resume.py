@@ -212,6 +212,8 @@ class ExactResume(Resume):
     def _restore_gradients(self) -> None:
         trainer, ranks = self.trainer, self.ranks
         same_world = len(ranks) == trainer.world_size
+        is_manual = not trainer.lightning_module.automatic_optimization
+        trainer.fit_loop.epoch_loop.optimization.has_unused_gradients = is_manual and bool(self.state["gradients"])
         for name, parameter in trainer.lightning_module.named_parameters():
             saved = [rank["gradients"].get(plain_key(name)) for rank in ([self.state] if same_world else ranks)]
             if any(gradient is None for gradient in saved) or (is_dtensor(parameter) and not same_world):
