@@ -8,6 +8,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from types import MethodType
 from typing import Any
 
 import torch
@@ -37,20 +38,27 @@ class _SkipInitialisation(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def _unbound(method: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """A function and its leading arguments. A bound method is new each time, which torch 2.9 would compile anew."""
+    return (method.__func__, (method.__self__,)) if type(method) is MethodType else (method, ())
+
+
 class _Detour:
     """Takes the place of a module's `forward` for one call, and runs another method instead."""
 
     def __init__(self, module: Module, method: Callable[..., Any]) -> None:
         self.attributes, self.own_forward = vars(module), vars(module).get("forward")
-        self.real_forward, self.method, self.taken = module.forward, method, False
+        self.real_forward, self.forward_owner = _unbound(module.forward)
+        self.method, self.method_owner = _unbound(method)
+        self.taken = False
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.taken:
-            return self.real_forward(*args, **kwargs)
+            return self.real_forward(*self.forward_owner, *args, **kwargs)
         self.taken = True
         if not torch.compiler.is_compiling():  # the compiler would not notice the change
             self.end()
-        return self.method(*args, **kwargs)
+        return self.method(*self.method_owner, *args, **kwargs)
 
     def end(self) -> None:
         self.attributes.pop("forward", None)
