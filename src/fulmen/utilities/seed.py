@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import struct
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -110,7 +111,8 @@ def generator_state(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         return generator.get_state()
     if hasattr(generator, "getstate"):
-        return generator.getstate()
+        version, words, gauss = generator.getstate()
+        return version, struct.pack(f"<{len(words)}I", *words), gauss  # as 625 ints, it would slow every save
     return _pack(generator.get_state(False) if hasattr(generator, "get_state") else generator.bit_generator.state)
 
 
@@ -119,7 +121,7 @@ def set_generator_state(generator: Any, state: Any) -> None:
     if isinstance(generator, torch.Generator):
         generator.set_state(state.cpu())
     elif hasattr(generator, "setstate"):
-        generator.setstate((state[0], tuple(state[1]), state[2]))
+        generator.setstate((state[0], struct.unpack(f"<{len(state[1]) // 4}I", state[1]), state[2]))
     elif not hasattr(generator, "set_state"):
         generator.bit_generator.state = _unpack(state)
     else:
@@ -140,7 +142,7 @@ def _unpack(value: Any) -> Any:
 
 def rng_state(devices: bool = True) -> dict[str, Any]:
     """A snapshot of the global generators, made of values that a weights-only load accepts."""
-    state: dict[str, Any] = {"torch": torch.get_rng_state(), "python": random.getstate()}
+    state: dict[str, Any] = {"torch": torch.get_rng_state(), "python": generator_state(random)}
     if "numpy" in sys.modules:
         state["numpy"] = generator_state(sys.modules["numpy"].random)
     if devices:

@@ -214,7 +214,7 @@ class XLAStrategy(XLABase, ParallelStrategy):
         self.collective_count += 1
         return collectives.exchange(obj, tag)
 
-    def meet(self, key: str, obj: Any = None, timeout: float = 30) -> list[Any] | None:
+    def meet(self, key: str, obj: Any = None, timeout: float | None = None) -> list[Any] | None:
         """Nothing can tell whether the other replicas will come, so all must, unless this one has failed."""
         if self.world_size > 1 and (self._has_failed or not self.is_distributed):
             return None
