@@ -101,6 +101,8 @@ def draw(seed):
     # What follows are the cases that docs/differences.md lists, where Lightning's result is not copied.
     if OLD and plan["data"] in ("cycle", "shortest"):
         flags.pop("overfit_batches", None)
+    if plan["style"] == "two":
+        flags.pop("track_grad_norm", None)
     if OLD and plan["scheduler"] == "step_plateau" and ("val_check_interval" in flags or not plan["val"]):
         plan["scheduler"] = "plateau"
     within_epoch = "max_steps" in flags or "val_check_interval" in flags or not ends_epochs(plan["saver"], flags)
