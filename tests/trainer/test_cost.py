@@ -56,7 +56,7 @@ def calls_per_step(run):
 
 def test_python_calls_in_a_step():
     assert calls_per_step(with_everything_on) < 45
-    assert calls_per_step(lambda steps: fitted(Small(), loader(2 * steps), max_epochs=1, barebones=True)) < 28
+    assert calls_per_step(lambda steps: fitted(Small(), loader(2 * steps), max_epochs=1, barebones=True)) < 30
 
 
 def test_values_are_read_only_for_a_row_and_then_in_one_copy():
@@ -94,7 +94,7 @@ def test_few_frames_lie_between_fit_and_the_step():
 
     ours = []
     fitted(module(training_step=note_depth), max_steps=1)
-    assert sum(ours) <= 11
+    assert sum(ours) <= 12
 
 
 def test_logging_causes_no_recompilation_and_checkpoints_keep_their_keys():

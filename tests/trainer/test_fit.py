@@ -1,5 +1,7 @@
 """`fit` gives the weights of the loop that one would write by hand."""
 
+import contextlib
+import functools
 import pickle
 from unittest import mock
 
@@ -7,6 +9,7 @@ import pytest
 import torch
 from small import Small, assert_same_weights, fitted, loader, module, quiet
 from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, IterableDataset
 
 import fulmen as L
@@ -83,6 +86,27 @@ def test_lbfgs_calls_the_step_as_often_as_it_likes(callbacks):
     assert_same_weights(model, expected)
 
 
+@pytest.mark.filterwarnings("error:.*lr_scheduler.step")
+@pytest.mark.parametrize("callbacks", [[], [Listener()]])
+@pytest.mark.parametrize("watcher", ["pre hook", "post hook", "global hook", "patch", "profiler"])
+def test_whatever_watches_the_optimizers_step_sees_it(watcher, callbacks):
+    def configure_optimizers(self):
+        optimizer = Small.configure_optimizers(self)
+        scheduler, step = StepLR(optimizer, 1, 1.0), optimizer.step
+        if watcher == "patch":
+            optimizer.step = functools.wraps(step)(lambda closure: note() or step(closure))
+        elif watcher != "profiler":
+            register = {"pre hook": optimizer.register_step_pre_hook, "post hook": optimizer.register_step_post_hook}
+            stack.enter_context(register.get(watcher, register_optimizer_step_post_hook)(note))
+        return [optimizer], [scheduler]
+
+    note = mock.Mock(return_value=None)
+    with contextlib.ExitStack() as stack:
+        profile = stack.enter_context(torch.profiler.profile()) if watcher == "profiler" else None
+        fitted(module(configure_optimizers=configure_optimizers), callbacks=callbacks)
+    assert (sum(it.name == "Optimizer.step#SGD.step" for it in profile.events()) if profile else note.call_count) == 10
+
+
 def test_a_gradient_scaler_changes_nothing_but_the_range():
     scaler = torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=4)
     expected, own_scaler = Small(), torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=4)
@@ -126,6 +150,7 @@ def test_manual_optimization_with_a_step_that_fetches():
         (lambda o: [o], 0),
     ],
 )
+@pytest.mark.filterwarnings("error:.*lr_scheduler.step")
 def test_each_form_of_configure_optimizers(form, halvings):
     model = module(
         configure_optimizers=lambda self: form(Small.configure_optimizers(self)),

@@ -13,9 +13,9 @@ from fulmen.core.metric_sync import note_skipped_step
 from fulmen.core.optimizer import LightningOptimizer, LRSchedulerConfig
 from fulmen.trainer import stock
 from fulmen.trainer.progress import ProgressView
+from fulmen.utilities import optimizers
 from fulmen.utilities.apply_func import move_data_to_device
 from fulmen.utilities.exceptions import MisconfigurationException
-from fulmen.utilities.optimizers import zero_grad
 from fulmen.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
@@ -44,9 +44,9 @@ class Optimization:
 
     def wrapped(self) -> list[LightningOptimizer]:
         """The optimizers as `self.optimizers()` hands them out. Callbacks may replace the Trainer's at any time."""
-        optimizers, wrapped = self.trainer._strategy.optimizers, self._wrapped
-        if [it._optimizer for it in wrapped] != list(optimizers):
-            self._wrapped = wrapped = [LightningOptimizer(optimizer, self.trainer) for optimizer in optimizers]
+        current, wrapped = self.trainer._strategy.optimizers, self._wrapped
+        if [it._optimizer for it in wrapped] != list(current):
+            self._wrapped = wrapped = [LightningOptimizer(optimizer, self.trainer) for optimizer in current]
             for optimizer in wrapped:
                 optimizer._on_after_step = self._count_manual_step
         return wrapped
@@ -82,14 +82,14 @@ class Optimization:
             nonlocal outputs
             loss = module.training_step(*arguments)
             loss, outputs = (loss, {}) if type(loss) is Tensor else self._split(loss)
-            zero_grad(optimizer)
+            optimizers.zero_grad(optimizer)
             if loss is not None:
                 loss.backward()
                 loss = outputs["loss"] = loss.detach()
             return loss
 
         hooks.current = "training_step"
-        optimizer.step(closure=closure)
+        optimizers.step(optimizer, closure)
         hooks.current = None
         trainer.progress.global_step += 1
         if outputs is None:
