@@ -16,6 +16,7 @@ from fulmen.runtime.state import is_dtensor
 from fulmen.utilities.apply_func import apply_to_collection
 from fulmen.utilities.dialect import current_dialect
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
+from fulmen.utilities.optimizers import step
 
 SHORT_NAMES = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 DTYPES = {
@@ -134,7 +135,9 @@ class Precision:
         self, optimizer: Any, model: Module | None = None, closure: Callable[[], Any] | None = None, **kwargs: Any
     ) -> Any:
         """Step the optimizer, which calls the closure."""
-        return optimizer.step(**kwargs) if closure is None else optimizer.step(closure=closure, **kwargs)
+        if closure is None:
+            return optimizer.step(**kwargs)
+        return optimizer.step(closure=closure, **kwargs) if kwargs else step(optimizer, closure)
 
     def main_params(self, optimizer: Optimizer) -> Iterator[Tensor]:
         """The parameters that an optimizer updates."""

@@ -107,7 +107,8 @@ def _run_replicas(folder: pathlib.Path) -> BaseException | None:
             errors.append(error)
         over.set()
 
-    earlier, processes = set(multiprocessing.active_children()), set()
+    earlier = set(multiprocessing.active_children())
+    processes: set[multiprocessing.process.BaseProcess] = set()
     threading.Thread(target=run, name="fulmen-xla-launch", daemon=True).start()
     try:
         while not over.wait(0.05) and not any(folder.glob("failure-*")) and not any(it.exitcode for it in processes):

@@ -159,7 +159,8 @@ class XLAStrategy(XLABase, ParallelStrategy):
         if not self.is_distributed:
             return module
         if self._sync_module_states:
-            collectives.copy_from_first([it for it in (*module.parameters(), *module.buffers()) if it.is_xla])
+            tensors = (*module.parameters(), *module.buffers())
+            collectives.copy_from_first([it for it in tensors if it.device.type == "xla"])
         self._averagers.append(_GradientAverager(module, self.world_size))
         metric_class = getattr(sys.modules.get("torchmetrics"), "Metric", ())
         for metric in module.modules():

@@ -86,7 +86,7 @@ class XLASPMDStrategy(XLABase):
 
     def _shard_weights(self, tensor: Tensor) -> None:
         """Along the first dimension that the devices divide evenly. Without one, each device keeps all of it."""
-        if self.shard_parameters and tensor.is_xla:
+        if self.shard_parameters and tensor.device.type == "xla":
             even = [index for index, size in enumerate(tensor.shape) if self._divides(size)]
             if even:
                 backend.shard(tensor, self._mesh, even[0])
