@@ -161,6 +161,17 @@ def test_metric_objects_count_every_replica():
     assert results == {"total": dataset()[:][0].sum().item()}
 
 
+def test_replica_threads_can_read_their_first_value_at_the_same_moment():
+    def read(fabric):
+        value = torch.arange(4.0).to(fabric.device).sum()
+        together.wait()
+        return value.item()
+
+    together = threading.Barrier(2)
+    # Left to itself, torch_xla crashes in about one such launch in ten.
+    assert [launch("2 threads", read) for _ in range(50)] == [6.0] * 50
+
+
 def test_old_checkpoints_are_removed_and_progress_is_shown_once(capfd, monkeypatch):
     monkeypatch.setattr(tqdm_progress, "monotonic", lambda: 0.0)  # no line comes due within an epoch
     saver = ModelCheckpoint("saved", monitor="step", mode="max")

@@ -128,6 +128,14 @@ def launcher() -> Callable[[Callable[[int], None]], None]:
     return functools.partial(_xla().launch, start_method="fork")
 
 
+def read_first_value() -> None:
+    """Have torch_xla set up its count of the operations that it leaves to the CPU, such as `item()`.
+
+    It does so without a lock, and may crash if two threads get there together. So replicas call this in turn.
+    """
+    torch.zeros(1, device="cpu").to(_xla().device()).item()
+
+
 def place() -> Place:
     """This replica's ranks."""
     xr = _xla("runtime")

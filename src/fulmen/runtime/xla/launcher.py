@@ -38,7 +38,7 @@ class _Job(NamedTuple):
 
 
 _jobs: list[_Job] = []  # forks inherit the job, so nothing of it has to be pickled
-_copying = threading.Lock()
+_one_thread_at_a_time = threading.Lock()
 
 
 class XLALauncher(Launcher):
@@ -128,7 +128,8 @@ def _run_replica(rank: int) -> None:
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and it would wait for them
         with contextlib.suppress(AttributeError):
             sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # on a pod, it is a pipe to ssh
-        with _copying:
+        with _one_thread_at_a_time:
+            backend.read_first_value()
             strategy, function, args, kwargs = copy.deepcopy(job.call) if backend.device_count() > 1 else job.call
         threading.Thread(target=_watch, args=(job, strategy, done), daemon=True).start()
         strategy.join()
