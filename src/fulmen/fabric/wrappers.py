@@ -12,9 +12,10 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from fulmen.fabric.loader import _FabricDataLoader
+from fulmen.runtime.detour import call_through
 from fulmen.runtime.precision import Precision
 from fulmen.runtime.state import plain_state_dict
-from fulmen.runtime.strategies.base import Strategy, call_through
+from fulmen.runtime.strategies.base import Strategy
 from fulmen.utilities.apply_func import apply_to_collection, leaves
 from fulmen.utilities.optimizers import zero_grad
 

@@ -8,7 +8,6 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from types import MethodType
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from fulmen.runtime import shards, shutdown
 from fulmen.runtime.accelerators import Accelerator
 from fulmen.runtime.checkpoint_io import CheckpointIO, TorchCheckpointIO, WrappingCheckpointIO, load_through
+from fulmen.runtime.detour import call_through
 from fulmen.runtime.flags import Flags
 from fulmen.runtime.precision import Precision, clip_by_norm
 from fulmen.runtime.registry import Registry
@@ -38,44 +38,6 @@ class _SkipInitialisation(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _unbound(method: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    """A function and its leading arguments. A bound method is new each time, which torch 2.9 would compile anew."""
-    return (method.__func__, (method.__self__,)) if type(method) is MethodType else (method, ())
-
-
-class _Detour:
-    """Takes the place of a module's `forward` for one call, and runs another method instead."""
-
-    def __init__(self, module: Module, method: Callable[..., Any]) -> None:
-        self.attributes, self.own_forward = vars(module), vars(module).get("forward")
-        self.real_forward, self.forward_owner = _unbound(module.forward)
-        self.method, self.method_owner = _unbound(method)
-        self.taken = False
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.taken:
-            return self.real_forward(*self.forward_owner, *args, **kwargs)
-        self.taken = True
-        if not torch.compiler.is_compiling():  # the compiler would not notice the change
-            self.end()
-        return self.method(*self.method_owner, *args, **kwargs)
-
-    def end(self) -> None:
-        self.attributes.pop("forward", None)
-        if self.own_forward is not None:
-            self.attributes["forward"] = self.own_forward
-
-
-def call_through(wrapper: Module, module: Module, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Call a method of `module` as if it were the forward of the wrapper around it, which has work to do then."""
-    detour = _Detour(module, method)
-    detour.attributes["forward"] = detour.forward
-    try:
-        return wrapper(*args, **kwargs)
-    finally:
-        detour.end()
-
-
 class Strategy:
     """Places a module on its devices, runs its steps, and saves and loads its state."""
 
@@ -88,6 +50,7 @@ class Strategy:
     cluster_environment: Any = None
     distributed_sampler_kwargs: Any = None
     default_checkpoint_io: type[CheckpointIO] = TorchCheckpointIO
+    _default_precision: type[Precision] = Precision
     collective_count: Any = 0
     is_distributed: Any = False
     allows_inference_mode: Any = True
@@ -135,7 +98,7 @@ class Strategy:
     @property
     def precision_plugin(self) -> Precision:
         """The precision plugin. Fabric's name for it is `precision`."""
-        return self._precision_plugin or Precision()
+        return self._precision_plugin or self._default_precision()
 
     @precision_plugin.setter
     def precision_plugin(self, plugin: Precision) -> None:

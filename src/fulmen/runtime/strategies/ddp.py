@@ -15,10 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 from fulmen.runtime import buckets
 from fulmen.runtime.accelerators import Accelerator
 from fulmen.runtime.checkpoint_io import CheckpointIO
+from fulmen.runtime.detour import call_through
 from fulmen.runtime.environments import ClusterEnvironment
 from fulmen.runtime.precision import Precision
 from fulmen.runtime.registry import Registry
-from fulmen.runtime.strategies.base import call_through
 from fulmen.runtime.strategies.parallel import DEFAULT_TIMEOUT, ProcessGroupStrategy
 from fulmen.utilities.dialect import current_dialect
 from fulmen.utilities.exceptions import check_choice

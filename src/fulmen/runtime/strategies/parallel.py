@@ -185,8 +185,9 @@ class ParallelStrategy(Strategy):
         self.exchange(None, "barrier()")
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        if not _in_process_group():
-            return obj
+        return self._from_rank(obj, src) if _in_process_group() else obj
+
+    def _from_rank(self, obj: Any, src: int) -> Any:
         if not 0 <= src < self.world_size:
             raise ValueError(f"broadcast(src={src}) names no rank: there are {self.world_size}.")
         return self.exchange(obj if self.global_rank == src else None, f"broadcast(src={src})")[src]

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 
 from fulmen.runtime import shards
 from fulmen.runtime.checkpoint_io import TorchCheckpointIO
+from fulmen.runtime.detour import call_through
 from fulmen.runtime.state import is_dtensor, like, plain_key, plain_state_dict
-from fulmen.runtime.strategies.base import call_through
 from fulmen.runtime.strategies.parallel import ProcessGroupStrategy
 from fulmen.utilities.apply_func import apply_to_collection
 from fulmen.utilities.exceptions import MisconfigurationException

@@ -45,22 +45,13 @@ class XLABase(Strategy):
     """The base of the XLA strategies."""
 
     default_checkpoint_io = XLACheckpointIO
+    _default_precision = XLAPrecision
     allows_inference_mode: Any = False  # lazy tensors need the version counters that it leaves out
     runs_on_xla = True
     debug = False
     _has_set_debug = False
     _in_step = False
     _batch_has_ended = False
-
-    @property
-    def precision_plugin(self) -> Precision:
-        return self._precision_plugin or XLAPrecision()
-
-    @precision_plugin.setter
-    def precision_plugin(self, plugin: Precision) -> None:
-        self._precision_plugin = plugin
-
-    precision = precision_plugin
 
     @classmethod
     def register_strategies(cls, strategy_registry: Registry) -> None:

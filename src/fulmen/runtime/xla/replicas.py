@@ -224,9 +224,7 @@ class XLAStrategy(XLABase, ParallelStrategy):
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         if not self.is_distributed:
             return obj
-        if not 0 <= src < self.world_size:
-            raise ValueError(f"broadcast(src={src}) names no rank: there are {self.world_size}.")
-        received = self.exchange(obj if self.global_rank == src else None, f"broadcast(src={src})")[src]
+        received = self._from_rank(obj, src)
         return move_data_to_device(received, obj.device) if isinstance(obj, Tensor) else received
 
     @contextlib.contextmanager
