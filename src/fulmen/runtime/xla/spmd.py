@@ -99,7 +99,7 @@ class XLASPMDStrategy(XLABase):
 
 
 class XLAFSDPStrategy(XLASPMDStrategy):
-    """Lightning's name for `XLASPMDStrategy(shard_parameters=True)`. Every `auto_wrap_policy` shards everything."""
+    """Lightning's name for `XLASPMDStrategy(shard_parameters=True)`. It splits every parameter."""
 
     strategy_name = "xla_fsdp"
 
@@ -118,6 +118,11 @@ class XLAFSDPStrategy(XLASPMDStrategy):
             raise MisconfigurationException(
                 "XLAFSDPStrategy has no activation_checkpointing_policy. Call `torch_xla.utils.checkpoint.checkpoint` "
                 "in those layers' forward."
+            )
+        if auto_wrap_policy is not None:
+            rank_zero_warn(
+                f"XLAFSDPStrategy(auto_wrap_policy={auto_wrap_policy!r}) has no effect: every parameter is split, and "
+                "the compiler decides when to gather it. Leave the argument out."
             )
         if state_dict_type != "full" or sequential_save:
             rank_zero_warn("XLAFSDPStrategy always writes one whole checkpoint, from its one process.")
