@@ -8,11 +8,11 @@ from checkpoint_program import BATCHES, DATA, EPOCHS, define_model, first_layer,
 
 import fulmen as L
 from fulmen.command import inspect
-from fulmen.utilities.serialization import FORMAT_VERSION, load
+from fulmen.utilities.serialization import load
 
 FOLDER = pathlib.Path(__file__).with_name("checkpoints")
 LIGHTNINGS = [f"lightning-{version}.ckpt" for version in ("1.4.2", "1.6.5", "1.9.5", "2.6.6")]
-OURS = [f"format-{version}.ckpt" for version in range(1, FORMAT_VERSION + 1)]
+OURS = ["format-1.ckpt"]  # tests/release holds the files of each release
 Model = define_model(L)
 
 

@@ -1,0 +1,90 @@
+"""`python tests/release/store.py NAME`, run once on the code of a release, writes the folder `releases/NAME`.
+
+The tests pick up every such folder. Never write one again: it stands for the files that users have.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import public_names
+import stored_runs
+import torch
+
+HERE = Path(__file__).resolve().parent
+RELEASES = HERE / "releases"
+PICKLES = ["module", "fitted-module", "trainer", "fitted-trainer", "fitted-manual-trainer"]
+# Under the alias, pickles name Lightning's modules in place of ours.
+ALIAS_ROOTS = {"2": "lightning.pytorch", "1.9": "pytorch_lightning"}
+
+
+def python(*arguments, **variables):
+    """Run Python with this folder's modules at hand, and return what it printed."""
+    environment = os.environ | {"PYTHONPATH": str(HERE)} | variables
+    done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def under_alias(dialect, program, *arguments):
+    imports = f"import sys, {ALIAS_ROOTS[dialect]}\n"
+    return python("-m", "fulmen", "run", "--dialect", dialect, "-c", imports + program, *arguments)
+
+
+def write_lines(name, lines):
+    Path(name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+
+
+def write_outcome(name, outcome):
+    write_lines(f"{name}.json", [json.dumps(outcome, indent=0)])
+
+
+def enter(folder):
+    folder.mkdir(parents=True)
+    os.chdir(folder)
+
+
+def store_names():
+    write_lines("modules.txt", public_names.module_paths())
+    write_lines("names.txt", entries := list(public_names.describe()))
+    program = "import json, public_names; print(json.dumps(list(public_names.describe())))"
+    in_1_9 = json.loads(python("-c", program, FULMEN_DIALECT="1.9"))
+    write_lines("names-1.9.txt", [entry for entry in in_1_9 if entry not in entries])
+    commands = [[], ["run"], ["inspect"]]
+    write_lines("commands.txt", [" ".join([*it, *public_names.command_words(*it)]) for it in commands])
+
+
+def store_pickle(kind):
+    torch.save(original := stored_runs.to_pickle(kind), f"{kind}.pt")
+    write_outcome(kind, stored_runs.train_on(original))
+
+
+def store(release):
+    enter(release)
+    store_names()
+    enter(release / "pickles")
+    for kind in PICKLES:
+        store_pickle(kind)
+    enter(release / "other")
+    write_outcome("fabric", stored_runs.fit_with_fabric())
+    trainer = stored_runs.to_pickle("fitted-module-in-hyperparameters")
+    trainer.save_checkpoint("module-in-hyperparameters.ckpt")
+    write_outcome("module-in-hyperparameters", stored_runs.train_on(trainer.lightning_module.hparams.teacher))
+    write_outcome("log", stored_runs.fit_with_log(stored_runs.EPOCHS))
+    Path("log/metrics.csv").unlink()
+    stored_runs.fit_with_log(1)
+    for dialect in ALIAS_ROOTS:
+        enter(release / f"alias-{dialect}")
+        # Fetching one of Lightning's names is what renames the classes imported so far.
+        under_alias(dialect, f"import store; {ALIAS_ROOTS[dialect]}.Trainer; store.store_pickle('fitted-trainer')")
+    for name in stored_runs.RUNS:
+        enter(release / "runs" / name)
+        write_outcome("unbroken", stored_runs.fit(name))
+
+
+if __name__ == "__main__":
+    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME=os.environ.get("GLOO_SOCKET_IFNAME", "lo"))
+    torch.set_num_threads(1)
+    store(RELEASES / sys.argv[1])
