@@ -6,6 +6,8 @@ Every name loads on first use, so that `fulmen run` can start a program without 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fulmen._moved import serve_old_paths
+
 if TYPE_CHECKING:
     from fulmen import accelerators, callbacks, loggers, plugins, profilers, strategies, tuner, utilities
     from fulmen.compat import alias
@@ -45,6 +47,8 @@ _HOMES = {
     "seed_everything": "utilities.seed",
 }
 _SUBMODULES = {*__all__, "cli", "core", "data", "demos", "fabric", "pytorch", "trainer"} - set(_HOMES)
+
+serve_old_paths()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,5 @@
 """What can be passed in `plugins`: precision, checkpoint storage, cluster environments and layer syncing."""
 
-from fulmen.runtime.checkpoint_io import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 from fulmen.runtime.environments import (
     ClusterEnvironment,
     KubeflowEnvironment,
@@ -14,6 +13,7 @@ from fulmen.runtime.layer_sync import LayerSync, TorchSyncBatchNorm
 from fulmen.runtime.precision import DoublePrecision, FSDPPrecision, HalfPrecision, MixedPrecision, Precision
 from fulmen.runtime.unsupported import BitsandbytesPrecision, DeepSpeedPrecision, TransformerEnginePrecision
 from fulmen.runtime.xla.plugins import XLABf16Precision, XLACheckpointIO, XLAEnvironment, XLAPrecision
+from fulmen.storage.checkpoint_io import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 
 __all__ = [
     "AsyncCheckpointIO",

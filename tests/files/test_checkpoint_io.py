@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 
-from fulmen.runtime.checkpoint_io import AsyncCheckpointIO, TorchCheckpointIO, WrappingCheckpointIO
+from fulmen.storage.checkpoint_io import AsyncCheckpointIO, TorchCheckpointIO, WrappingCheckpointIO
 
 
 class Gated(TorchCheckpointIO):

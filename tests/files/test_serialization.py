@@ -21,7 +21,7 @@ import numpy as np
 import pytest
 import torch
 
-from fulmen.utilities import files, serialization
+from fulmen.storage import files, hparams_files, serialization
 from fulmen.utilities.parsing import AttributeDict
 from fulmen.utilities.serialization import DamagedCheckpointError, load, save
 
@@ -379,25 +379,25 @@ def test_hparams_survive_yaml():
     }
     converted = {"colour": Colour.RED, "nested": AttributeDict(a=np.float32(2)), "lock": threading.Lock()}
     with pytest.warns(UserWarning, match="'lock'"):
-        serialization.save_hparams_to_yaml("h.yaml", hparams | converted)
+        hparams_files.save_hparams_to_yaml("h.yaml", hparams | converted)
     expected = hparams | {"colour": "RED", "nested": {"a": 2.0}, "lock": "lock"}
-    assert serialization.load_hparams_from_yaml("h.yaml", use_omegaconf=False) == expected
+    assert hparams_files.load_hparams_from_yaml("h.yaml", use_omegaconf=False) == expected
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_yaml_reads_as_people_save_it(encoding):
     pathlib.Path("h.yaml").write_bytes("lr: 1e-3\r\nname: é\r\n".encode(encoding))
-    assert serialization.load_hparams_from_yaml("h.yaml") == {"lr": 0.001, "name": "é"}
+    assert hparams_files.load_hparams_from_yaml("h.yaml") == {"lr": 0.001, "name": "é"}
 
 
 def test_yaml_runs_no_code():
     pathlib.Path("h.yaml").write_text("a: !!python/object/apply:os.system ['touch marker']")
     with pytest.raises(Exception, match=r"h\.yaml"):
-        serialization.load_hparams_from_yaml("h.yaml")
+        hparams_files.load_hparams_from_yaml("h.yaml")
     assert not os.path.exists("marker")
 
 
 def test_hparams_survive_csv():
     hparams = {"a": 1, "b": "x, é", "c": 1.5, "d": True, "e": [1, 2]}
-    serialization.save_hparams_to_tags_csv("h.csv", argparse.Namespace(**hparams))
-    assert serialization.load_hparams_from_tags_csv("h.csv") == hparams
+    hparams_files.save_hparams_to_tags_csv("h.csv", argparse.Namespace(**hparams))
+    assert hparams_files.load_hparams_from_tags_csv("h.csv") == hparams

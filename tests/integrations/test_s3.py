@@ -13,7 +13,7 @@ import fulmen as L
 from fulmen.callbacks import ModelCheckpoint
 from fulmen.demos import BoringModel
 from fulmen.loggers import CSVLogger
-from fulmen.utilities import files, serialization
+from fulmen.storage import files, serialization
 
 
 @pytest.fixture(scope="module")

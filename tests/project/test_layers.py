@@ -12,10 +12,12 @@ SOURCE = pathlib.Path(fulmen.__file__).parent
 # they name our modules only as text.
 LAYERS = [
     ["compat.__init__", "compat.paths", "compat.finder"],
-    ["utilities"],
+    ["_torch", "dialect", "_moved"],
+    ["utilities", "storage"],
     ["runtime"],
     ["accelerators", "plugins", "strategies"],
     ["data", "loggers", "profilers"],
+    ["metrics"],
     ["core"],
     ["fabric"],
     ["callbacks"],

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from fulmen import Fabric
-from fulmen.runtime import shutdown, watchdog
+from fulmen.runtime.ranks import shutdown, watchdog
 from fulmen.utilities.rank_zero import rank_zero_only
 
 # Each forked rank would otherwise spend seconds on importing these.

@@ -107,7 +107,7 @@ def test_a_killed_rank_takes_the_others_and_their_workers_with_it(script, wait_f
     process = script(f"""
         import multiprocessing, os, signal, time
         from fulmen import Fabric
-        from fulmen.runtime import shutdown
+        from fulmen.runtime.ranks import shutdown
 
         shutdown.GRACE_SECONDS = 0.2
         fabric = Fabric(accelerator="cpu", devices=2)
@@ -139,7 +139,7 @@ def test_a_rank_that_fails_before_joining_ends_the_launcher(script):
         import os
         assert "LOCAL_RANK" not in os.environ, "broken on the second rank"
         from fulmen import Fabric
-        from fulmen.runtime import shutdown
+        from fulmen.runtime.ranks import shutdown
 
         shutdown.GRACE_SECONDS = 0
         Fabric(accelerator="cpu", devices=2).launch()
@@ -152,7 +152,7 @@ def test_a_rank_that_fails_but_cannot_exit_ends_the_job(script):
     process = script("""
         import threading, time
         from fulmen import Fabric
-        from fulmen.runtime import shutdown
+        from fulmen.runtime.ranks import shutdown
 
         shutdown.GRACE_SECONDS = 0
         fabric = Fabric(accelerator="cpu", devices=2)

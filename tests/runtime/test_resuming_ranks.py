@@ -192,7 +192,7 @@ def test_saving_from_on_exception_never_hangs(failing, monkeypatch):
         if trainer.global_step == 2 and trainer.global_rank in failing:
             raise KeyError("the first error")
 
-    monkeypatch.setattr("fulmen.runtime.shutdown.GRACE_SECONDS", 60)  # however busy the machine is
+    monkeypatch.setattr("fulmen.runtime.ranks.shutdown.GRACE_SECONDS", 60)  # however busy the machine is
     rescue = LambdaCallback(on_train_batch_start=fail, on_exception=lambda it, *_: it.save_checkpoint("rescued.ckpt"))
     with pytest.raises(ProcessRaisedException, match="the first error"):
         fit(2, "ddp_fork", callbacks=[rescue])

@@ -11,7 +11,7 @@ import torch
 from small import Small, assert_same_weights, fitted, loader, module, quiet
 
 import fulmen as L
-from fulmen.trainer.epoch_loop import TrainingEpochLoop
+from fulmen.trainer.loops.epoch import TrainingEpochLoop
 from fulmen.utilities.exceptions import MisconfigurationException
 
 

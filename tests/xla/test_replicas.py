@@ -19,7 +19,7 @@ import fulmen
 from fulmen.callbacks import ModelCheckpoint
 from fulmen.callbacks.progress import tqdm_progress
 from fulmen.plugins import XLAEnvironment
-from fulmen.runtime.control import RankDisagreementError
+from fulmen.runtime.ranks.control import RankDisagreementError
 from fulmen.runtime.xla import backend
 from fulmen.utilities.exceptions import SIGTERMException
 from fulmen.utilities.rank_zero import rank_zero_only

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
+from fulmen._torch import BatchNorm, child_table, tensor_tables
 from fulmen.core.callback import Callback
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.overrides import parameters_of
@@ -27,7 +27,7 @@ def multiplicative(epoch: int) -> float:
 
 
 def _set_trainable(module: nn.Module, trainable: bool) -> None:
-    if isinstance(module, _BatchNorm):
+    if isinstance(module, BatchNorm):
         module.track_running_stats = trainable
     for parameter in module.parameters(recurse=False):
         parameter.requires_grad = trainable
@@ -59,14 +59,14 @@ class BaseFinetuning(Callback):
         if isinstance(modules, nn.ModuleDict):
             modules = modules.values()
         if isinstance(modules, nn.Module):
-            return [module for module in modules.modules() if module._parameters or not module._modules]
+            return [module for module in modules.modules() if tensor_tables(module)[0] or not child_table(module)]
         return [module for item in modules for module in BaseFinetuning.flatten_modules(item)]
 
     @staticmethod
     def filter_params(modules: Modules, train_bn: bool = True, requires_grad: bool = True) -> Iterator[nn.Parameter]:
         """The parameters with this `requires_grad`; those of batch norm layers only with `train_bn`."""
         for module in BaseFinetuning.flatten_modules(modules):
-            if train_bn or not isinstance(module, _BatchNorm):
+            if train_bn or not isinstance(module, BatchNorm):
                 yield from (it for it in module.parameters(recurse=False) if it.requires_grad == requires_grad)
 
     @staticmethod
@@ -84,7 +84,7 @@ class BaseFinetuning(Callback):
     def freeze(modules: Modules, train_bn: bool = True) -> None:
         """Freeze the modules and their descendants, except batch norm layers if `train_bn`."""
         for module in BaseFinetuning.flatten_modules(modules):
-            _set_trainable(module, train_bn and isinstance(module, _BatchNorm))
+            _set_trainable(module, train_bn and isinstance(module, BatchNorm))
 
     @staticmethod
     def filter_on_optimizer(optimizer: Optimizer, params: Iterable[nn.Parameter]) -> list[nn.Parameter]:
@@ -143,7 +143,7 @@ class BaseFinetuning(Callback):
             for group in optimizer.param_groups[len(saved) :]:
                 saved.append({**group, "params": [names[parameter] for parameter in group["params"]]})
         self._thawed = {name: parameter.requires_grad for parameter, name in names.items()}
-        self._thawed |= {n: it.track_running_stats for n, it in pl_module.named_modules() if isinstance(it, _BatchNorm)}
+        self._thawed |= {n: it.track_running_stats for n, it in pl_module.named_modules() if isinstance(it, BatchNorm)}
 
     def state_dict(self) -> dict[str, Any]:
         return {"internal_optimizer_metadata": self._internal_optimizer_metadata, "fulmen": self._thawed}

@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from fulmen.core.callback import Callback
 from fulmen.core.optimizer import LRSchedulerConfig
-from fulmen.utilities.dialect import current_dialect
+from fulmen.dialect import current_dialect
 from fulmen.utilities.exceptions import MisconfigurationException, TunerExit, check_choice
 from fulmen.utilities.imports import require
 from fulmen.utilities.parsing import lightning_hasattr, lightning_setattr

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from fulmen.callbacks.early_stopping import describe_missing_monitor
 from fulmen.core.callback import Callback
-from fulmen.utilities import files
-from fulmen.utilities.dialect import current_dialect
+from fulmen.dialect import current_dialect
+from fulmen.storage import files
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
 

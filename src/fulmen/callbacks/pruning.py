@@ -11,8 +11,9 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
+from fulmen._torch import pruned_names
 from fulmen.core.callback import Callback
-from fulmen.utilities.dialect import current_dialect
+from fulmen.dialect import current_dialect
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 from fulmen.utilities.rank_zero import rank_zero_info
 
@@ -170,9 +171,8 @@ class ModelPruning(Callback):
     def make_pruning_permanent(self, module: nn.Module) -> None:
         """Write the masks into the weights and remove them."""
         for layer in module.modules():
-            for hook in list(layer._forward_pre_hooks.values()):
-                if isinstance(hook, prune.BasePruningMethod):
-                    prune.remove(layer, hook._tensor_name)
+            for name in pruned_names(layer):
+                prune.remove(layer, name)
 
     def _run_pruning(self, current_epoch: int) -> None:
         if _at(self._apply_pruning, current_epoch) and (amount := _at(self.amount, current_epoch)):

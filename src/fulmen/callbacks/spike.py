@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from fulmen.core.callback import Callback
-from fulmen.utilities import files
+from fulmen.storage import files
 from fulmen.utilities.exceptions import check_choice
 
 

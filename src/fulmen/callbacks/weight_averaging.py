@@ -10,6 +10,7 @@ import torch
 from torch.optim.swa_utils import AveragedModel
 
 from fulmen.core.callback import Callback
+from fulmen.runtime.state import plain_key
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.rank_zero import rank_zero_warn
 
@@ -100,7 +101,7 @@ class WeightAveraging(Callback):
             return
         current = checkpoint["state_dict"]
         average = self._average_model.module.state_dict() if self._has_average else current
-        average = {name.replace("_orig_mod.", ""): value for name, value in average.items()}
+        average = {plain_key(name): value for name, value in average.items()}
         if self._swapped:
             current, average = average, current
         checkpoint["state_dict"], checkpoint["current_model_state"] = average, current
@@ -114,7 +115,7 @@ class WeightAveraging(Callback):
         if "current_model_state" in checkpoint:
             self._average_model.load_state_dict(checkpoint["averaging_state"], strict=False)
             saved = checkpoint["current_model_state"]
-            names = {name.replace("_orig_mod.", ""): name for name in pl_module.state_dict()}
+            names = {plain_key(name): name for name in pl_module.state_dict()}
             pl_module.load_state_dict({names[key]: saved[key] for key in saved if key in names}, strict=False)
         else:
             rank_zero_warn(f"The checkpoint holds no average, so {type(self).__name__} starts a new one.")

@@ -17,9 +17,9 @@ from fulmen.cli.save_config import SaveConfigCallback
 from fulmen.core.callback import Callback
 from fulmen.core.datamodule import LightningDataModule
 from fulmen.core.module import LightningModule
+from fulmen.dialect import current_dialect
+from fulmen.storage import serialization
 from fulmen.trainer.trainer import Trainer
-from fulmen.utilities import serialization
-from fulmen.utilities.dialect import current_dialect
 from fulmen.utilities.exceptions import MisconfigurationException, did_you_mean
 from fulmen.utilities.imports import require
 from fulmen.utilities.overrides import is_overridden

@@ -6,8 +6,8 @@ from typing import Any
 from fulmen.cli.parser import LightningArgumentParser, keeping_nulls
 from fulmen.core.callback import Callback
 from fulmen.core.module import LightningModule
+from fulmen.storage import files
 from fulmen.trainer.trainer import Trainer
-from fulmen.utilities import files
 
 _OUR_OWN_FLAGS = {
     "trainer.compile": False,

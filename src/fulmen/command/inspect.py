@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from fulmen.utilities import files, serialization
-from fulmen.utilities.pickling import Unloaded
+from fulmen.storage import files, serialization
+from fulmen.storage.pickling import Unloaded
 
 _TENSORS_SHOWN = 20
 _VALUE_WIDTH = 100

@@ -66,7 +66,7 @@ def attribute(module: str, name: str) -> Any:
     if f"{place}.{name}".strip(".") in paths.table():
         return importlib.import_module(f"{module}.{name}")
     if name == "__version__" and "." not in place:
-        return importlib.import_module("fulmen.utilities.dialect").current_dialect().lightning_version
+        return importlib.import_module("fulmen.dialect").current_dialect().lightning_version
     row = paths.find(place, name)
     if row is None:
         raise AttributeError(_lacking(module, name) if name[:2] != "__" else name)

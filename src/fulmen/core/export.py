@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fulmen.utilities import files
+from fulmen.storage import files
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 from fulmen.utilities.imports import require
 

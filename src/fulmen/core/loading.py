@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from fulmen.runtime import shards
+from fulmen.dialect import current_dialect
 from fulmen.runtime.state import load_plain_state_dict
-from fulmen.utilities import files, serialization
+from fulmen.storage import files, hparams_files, serialization, shards
 from fulmen.utilities.apply_func import move_data_to_device
-from fulmen.utilities.dialect import current_dialect
 from fulmen.utilities.overrides import is_overridden
 from fulmen.utilities.parsing import AttributeDict
 from fulmen.utilities.rank_zero import rank_zero_warn
@@ -56,7 +55,7 @@ def _read_hparams(path: Any) -> Any:
         raise ValueError(f"hparams_file={str(path)!r} must end in .yaml, .yml or .csv.")
     if not files.exists(path):
         raise FileNotFoundError(f"hparams_file={str(path)!r} does not exist.")
-    read = serialization.load_hparams_from_tags_csv if extension == "csv" else serialization.load_hparams_from_yaml
+    read = hparams_files.load_hparams_from_tags_csv if extension == "csv" else hparams_files.load_hparams_from_yaml
     return read(path)
 
 

@@ -1,13 +1,13 @@
 """`self.log` and `self.log_dict`."""
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fulmen.core.metrics import Options, is_metric
+from fulmen._torch import break_graph, never_compile
+from fulmen.metrics.store import Options, is_metric
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.rank_zero import rank_zero_warn
 
@@ -44,7 +44,7 @@ class LoggingMixin:
         from the batch if not given. `sync_dist` combines the values of all ranks.
         """
         if _is_tracing():
-            torch._dynamo.graph_break()  # the caller's graph ends here, and this call then runs as plain Python
+            break_graph()  # the caller's graph ends here, and this call then runs as plain Python
         trainer = self._trainer
         store = None if trainer is None else trainer._store
         if store is None:
@@ -112,7 +112,7 @@ class LoggingMixin:
     ) -> None:
         """`log` for each item of a dict or a torchmetrics `MetricCollection`."""
         if _is_tracing():
-            torch._dynamo.graph_break()
+            break_graph()
         if self._fabric is not None:
             if logger is not False:
                 self._fabric.log_dict(dictionary)
@@ -136,10 +136,6 @@ class LoggingMixin:
             self.log(name, value, **options)  # type: ignore[arg-type]
 
 
-# Keep torch.compile out of these frames, where each name would be compiled anew. `torch.compiler.disable` would do
-# the same, but it imports the compiler, which takes longer than importing torch.
-with contextlib.suppress(AttributeError):
-    _frames: Any = torch._C._dynamo.eval_frame
-    for _method in (LoggingMixin.log, LoggingMixin.log_dict):
-        _skip = _frames._FrameAction.SKIP
-        _frames.set_code_exec_strategy(_method.__code__, _frames._FrameExecStrategy(_skip, _skip))
+# The compiler would compile these anew for each logged name.
+never_compile(LoggingMixin.log)
+never_compile(LoggingMixin.log_dict)

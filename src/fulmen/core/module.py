@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fulmen._torch import zero_grad
 from fulmen.core import export
 from fulmen.core.device import DeviceDtypeModuleMixin
 from fulmen.core.hooks import CheckpointHooks, DataHooks, Hooks19, ModelHooks
@@ -19,7 +20,6 @@ from fulmen.core.loading import class_only, load_from_checkpoint
 from fulmen.core.logging import LoggingMixin
 from fulmen.utilities.apply_func import apply_to_collection
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
-from fulmen.utilities.optimizers import zero_grad
 from fulmen.utilities.overrides import is_overridden
 from fulmen.utilities.rank_zero import rank_zero_warn
 

@@ -9,8 +9,8 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from fulmen._torch import zero_grad
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice, did_you_mean
-from fulmen.utilities.optimizers import zero_grad
 from fulmen.utilities.overrides import is_overridden
 from fulmen.utilities.rank_zero import rank_zero_warn
 

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from fulmen._torch import stop_workers
 from fulmen.data.sizes import sized_len
-from fulmen.data.workers import stop_workers
+from fulmen.dialect import current_dialect
 from fulmen.utilities.apply_func import map_children
-from fulmen.utilities.dialect import current_dialect
 from fulmen.utilities.exceptions import check_choice
 
 _LENGTHS: dict[str, Callable[..., float]] = {"min_size": min, "max_size_cycle": max, "max_size": max, "sequential": sum}

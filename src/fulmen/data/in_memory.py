@@ -17,6 +17,7 @@ from torch.utils.data import (
     default_collate,
 )
 
+from fulmen._torch import index_source
 from fulmen.data.samplers import AlignedBatchSampler, RecordingBatchSampler, ShardSampler
 
 _SAMPLERS = (SequentialSampler, RandomSampler, DistributedSampler, ShardSampler)
@@ -65,7 +66,7 @@ def indexed_batches(loader: Any, iterator: Iterator[Any]) -> Iterator[Any] | Non
         return None
     if loader.collate_fn is not default_collate or getattr(batches.sampler, "source", None) is not None:
         return None
-    next_indices = getattr(iterator, "_next_index", None)
+    next_indices = index_source(iterator)
     found = _resolve(loader.dataset)
     return None if found is None or next_indices is None else _batches(next_indices, *found)
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from fulmen.data.sizes import has_iterable_dataset, has_len
-from fulmen.utilities.dialect import current_dialect
+from fulmen.dialect import current_dialect
 from fulmen.utilities.exceptions import MisconfigurationException
 
 

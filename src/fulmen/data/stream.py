@@ -11,11 +11,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from fulmen._torch import has_running_workers, index_source, stop_workers
 from fulmen.data.in_memory import indexed_batches
 from fulmen.data.randomness import Randomness
 from fulmen.data.reshard import describe_sharding, has_same_shares, remaining_batches
 from fulmen.data.samplers import is_map_loader, with_attributes
-from fulmen.data.workers import WorkerStates, has_persistent_workers, iterate, stop_workers
+from fulmen.data.workers import WorkerStates, has_persistent_workers, iterate
 from fulmen.utilities.apply_func import leaves
 from fulmen.utilities.rank_zero import rank_zero_only, rank_zero_warn
 
@@ -79,7 +80,7 @@ class Stream:
             loader = with_attributes(loader, batch_sampler=self.plan, persistent_workers=False)
         self._at_start, self._at_first_fetch = self._randomness.snapshot(), None
         self.consumed, self.finished, self._last_batch = 0, False, None
-        if has_persistent_workers(loader) and loader._iterator is None:
+        if has_persistent_workers(loader) and not has_running_workers(loader):
             self._workers, self._at_worker_start = WorkerStates(loader.num_workers), self._at_start
         iterator = self._iterate(loader)
         self._iterator = indexed_batches(loader, iterator) or iterator
@@ -169,8 +170,8 @@ class Stream:
         if position["at_first_fetch"] is not None:
             self._randomness.restore(position["at_first_fetch"])
         stock = is_map_loader(loader) and type(loader).__iter__ is DataLoader.__iter__
-        if stock and not loader.num_workers and hasattr(iterator, "_next_index"):
-            indices = iter(iterator._next_index, None)
+        if stock and not loader.num_workers and (next_indices := index_source(iterator)):
+            indices = iter(next_indices, None)
             for _ in range(position["consumed"]):
                 next(indices, None)
         elif self.replay:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from fulmen._torch import before_each_pass
 from fulmen.utilities.rank_zero import rank_zero_only
 from fulmen.utilities.seed import pl_worker_init_function, rng_state, set_rng_state
 
@@ -31,11 +32,9 @@ class WorkerStates:
         self.to_restore: list[dict[str, Any]] | None = None
 
     def report_each_pass(self, worker: int) -> None:
-        """In a worker: hook the one call that it makes as each pass begins."""
-        kinds = torch.utils.data.dataloader._DatasetKind
-        create_fetcher = kinds.create_fetcher
+        """In a worker: write its random state to its slot as each pass begins."""
 
-        def begin_pass(*args: Any, **kwargs: Any) -> Any:
+        def begin_pass() -> None:
             if self.to_restore is not None and self.headers[worker, 0] == 1:  # the first pass only starts the workers
                 set_rng_state(self.to_restore[worker])
             buffer = io.BytesIO()
@@ -44,9 +43,8 @@ class WorkerStates:
             self.slots[worker, : len(data)] = data
             self.headers[worker, 1] = len(data)
             self.headers[worker, 0] += 1
-            return create_fetcher(*args, **kwargs)
 
-        kinds.create_fetcher = staticmethod(begin_pass)  # type: ignore[method-assign]
+        before_each_pass(begin_pass)
 
     def read(self) -> list[dict[str, Any]] | None:
         """Each worker's state, or None if one has not reported."""
@@ -106,10 +104,3 @@ def iterate(loader: Any, states: WorkerStates | None = None) -> Iterator[Any]:
 def has_persistent_workers(loader: Any) -> bool:
     """Whether the loader's workers outlive a pass."""
     return isinstance(loader, DataLoader) and loader.persistent_workers and loader.num_workers > 0
-
-
-def stop_workers(loader: Any) -> None:
-    """End a loader's persistent workers, if any run. Left to the garbage collector, each would take seconds."""
-    if hasattr(getattr(loader, "_iterator", None), "_shutdown_workers"):
-        loader._iterator._shutdown_workers()
-        loader._iterator = None

@@ -15,15 +15,14 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from fulmen._torch import is_compiled, uncompiled
 from fulmen.data.samplers import distribute
 from fulmen.fabric.loader import _FabricDataLoader, resume_together
 from fulmen.fabric.wrappers import (
     _FabricModule,
     _FabricOptimizer,
     backward_passes,
-    is_compiled,
     is_wrapped,
-    uncompiled,
     unwrap,
 )
 from fulmen.runtime import buckets

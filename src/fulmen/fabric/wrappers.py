@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,25 +10,15 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from fulmen._torch import child_table, uncompiled, zero_grad
 from fulmen.fabric.loader import _FabricDataLoader
 from fulmen.runtime.detour import call_through
 from fulmen.runtime.precision import Precision
 from fulmen.runtime.state import plain_state_dict
 from fulmen.runtime.strategies.base import Strategy
 from fulmen.utilities.apply_func import apply_to_collection, leaves
-from fulmen.utilities.optimizers import zero_grad
 
 backward_passes: list[None] = []  # one item for each `fabric.backward` in progress; autograd's threads read it
-
-
-def is_compiled(obj: Any) -> bool:
-    """Whether this is what `torch.compile` returns for a module."""
-    return isinstance(obj, getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ()))
-
-
-def uncompiled(obj: Any) -> Any:
-    """The module inside a compiled one; anything else as it is."""
-    return obj._orig_mod if is_compiled(obj) else obj
 
 
 class _FabricOptimizer:
@@ -105,7 +94,7 @@ class _FabricModule(Module):
     def __init__(self, forward_module: Module, strategy: Strategy, original_module: Module | None = None) -> None:
         super().__init__()
         original = uncompiled(forward_module) if original_module is None else original_module
-        self._modules["_forward_module"] = forward_module
+        child_table(self)["_forward_module"] = forward_module
         del vars(self)["training"]
         vars(self).update(
             _forward_module=forward_module,  # here too, where finding it costs nothing

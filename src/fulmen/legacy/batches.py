@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fulmen.core.optimizer import LRSchedulerConfig
-from fulmen.trainer.optimization import Optimization
+from fulmen.trainer.step.train_step import Optimization
 from fulmen.utilities.apply_func import apply_to_collection
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.grads import grad_norm

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from fulmen.core.metrics import Entry, MetricStore
 from fulmen.legacy.batches import BatchRunner, RunningLoss, end_step
 from fulmen.legacy.notice import notice
 from fulmen.legacy.outputs import EpochOutputs
 from fulmen.legacy.signatures import Adapters
+from fulmen.metrics.store import Entry, MetricStore
 from fulmen.trainer.checks import BATCH_HOOK_ARGUMENTS
-from fulmen.trainer.evaluation import EvaluationLoop
+from fulmen.trainer.loops.evaluation import EvaluationLoop
 
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer

@@ -9,12 +9,12 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from fulmen import callbacks
+from fulmen.dialect import current_dialect
 from fulmen.legacy.notice import notice
 from fulmen.runtime.accelerators import find_usable_cuda_devices
 from fulmen.runtime.unsupported import refuse
 from fulmen.trainer.defaults import as_list
 from fulmen.trainer.flags import FLAGS_OF_19
-from fulmen.utilities.dialect import current_dialect
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 from fulmen.utilities.rank_zero import rank_zero_warn
 

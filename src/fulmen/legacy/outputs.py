@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from fulmen.trainer.position import is_storable, stored
+from fulmen.trainer.resuming.position import is_storable, stored
 from fulmen.utilities.apply_func import apply_to_collection, move_data_to_device
 from fulmen.utilities.exceptions import MisconfigurationException
 

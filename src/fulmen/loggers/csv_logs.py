@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from fulmen.loggers.logger import FolderLogger, Params, convert_params, rank_zero_experiment, to_python
-from fulmen.utilities import files
+from fulmen.storage import files
 from fulmen.utilities.rank_zero import rank_zero_only
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -127,7 +127,7 @@ class ExperimentWriter:
 
     def log_hparams(self, params: Mapping[str, Any]) -> None:
         """Add to the run's settings and write them."""
-        from fulmen.utilities.serialization import save_hparams_to_yaml
+        from fulmen.storage.hparams_files import save_hparams_to_yaml
 
         self.hparams.update(params)
         save_hparams_to_yaml(os.path.join(self.log_dir, self.NAME_HPARAMS_FILE), self.hparams)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fulmen.utilities import files
+from fulmen.storage import files
 from fulmen.utilities.rank_zero import rank_zero_only
 
 Params = Mapping[str, Any] | Namespace | None

@@ -16,7 +16,7 @@ from fulmen.loggers.logger import (
     sanitize_params,
     to_python,
 )
-from fulmen.utilities import files
+from fulmen.storage import files
 from fulmen.utilities.imports import is_installed, require
 from fulmen.utilities.model_summary import prepare_example
 from fulmen.utilities.rank_zero import rank_zero_only, rank_zero_warn
@@ -126,7 +126,7 @@ class TensorBoardLogger(FolderLogger):
 
     @rank_zero_only
     def save(self) -> None:
-        from fulmen.utilities.serialization import save_hparams_to_yaml
+        from fulmen.storage.hparams_files import save_hparams_to_yaml
 
         if self._experiment is not None:
             self._experiment.flush()

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from fulmen.utilities import files
+from fulmen.storage import files
 from fulmen.utilities.rank_zero import log
 
 

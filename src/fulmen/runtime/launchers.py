@@ -21,9 +21,9 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
-from fulmen.runtime import shutdown
-from fulmen.runtime.control import Control
 from fulmen.runtime.environments import LightningEnvironment
+from fulmen.runtime.ranks import shutdown
+from fulmen.runtime.ranks.control import Control
 from fulmen.utilities.exceptions import SIGTERMException
 from fulmen.utilities.rank_zero import rank_zero_only
 from fulmen.utilities.seed import rng_state, set_rng_state

@@ -12,11 +12,10 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import LBFGS, Optimizer
 
-from fulmen.runtime.state import is_dtensor
+from fulmen._torch import is_dtensor, is_unscaled, step_method
+from fulmen.dialect import current_dialect
 from fulmen.utilities.apply_func import apply_to_collection
-from fulmen.utilities.dialect import current_dialect
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
-from fulmen.utilities.optimizers import step
 
 SHORT_NAMES = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 DTYPES = {
@@ -137,7 +136,7 @@ class Precision:
         """Step the optimizer, which calls the closure."""
         if closure is None:
             return optimizer.step(**kwargs)
-        return optimizer.step(closure=closure, **kwargs) if kwargs else step(optimizer, closure)
+        return optimizer.step(closure=closure, **kwargs) if kwargs else step_method(optimizer)(closure=closure)
 
     def main_params(self, optimizer: Optimizer) -> Iterator[Tensor]:
         """The parameters that an optimizer updates."""
@@ -253,8 +252,7 @@ class MixedPrecision(Precision):
     def unscale_gradients(self, optimizer: Optimizer) -> None:
         if self.scaler is None or not self.scaler.is_enabled() or not self._has_gradients(optimizer):
             return
-        # The scaler's own record also knows of a `scaler.unscale_` that the user called.
-        if self.scaler._per_optimizer_states[id(optimizer)]["stage"].name == "READY":
+        if not is_unscaled(self.scaler, optimizer):  # the user may have called `scaler.unscale_` already
             self.scaler.unscale_(optimizer)
 
     def optimizer_step(

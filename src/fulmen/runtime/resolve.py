@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from fulmen.dialect import current_dialect
 from fulmen.runtime.accelerators import Accelerator, AcceleratorRegistry, CUDAAccelerator, MPSAccelerator
-from fulmen.runtime.checkpoint_io import CheckpointIO
 from fulmen.runtime.environments import ClusterEnvironment, LightningEnvironment, detect_environment, is_interactive
 from fulmen.runtime.layer_sync import LayerSync, TorchSyncBatchNorm
 from fulmen.runtime.precision import DTYPES, SHORT_NAMES, Precision, precision_for
@@ -18,7 +18,7 @@ from fulmen.runtime.strategies.ddp import DDPStrategy
 from fulmen.runtime.strategies.parallel import ParallelStrategy
 from fulmen.runtime.unsupported import UNSUPPORTED_NAMES, refuse
 from fulmen.runtime.xla import register_xla_strategies
-from fulmen.utilities.dialect import current_dialect
+from fulmen.storage.checkpoint_io import CheckpointIO
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 from fulmen.utilities.imports import is_installed
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn

@@ -1,7 +1,6 @@
 """State dicts that read the same whether a module is compiled, wrapped or sharded."""
 
 import contextlib
-import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -9,44 +8,38 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from fulmen._torch import COMPILED_CHILD, is_dtensor, set_state_metadata, state_metadata
 from fulmen.utilities.exceptions import did_you_mean
 from fulmen.utilities.rank_zero import rank_zero_warn
-
-_COMPILED = "_orig_mod"
-
-
-def is_dtensor(value: Any) -> bool:
-    """Whether this is a tensor spread over ranks. There are none until torch's (slow) module is imported."""
-    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def plain_key(key: str) -> str:
     """A state-dict key without the levels that `torch.compile` adds."""
-    return ".".join(part for part in key.split(".") if part != _COMPILED) if _COMPILED in key else key
+    return ".".join(part for part in key.split(".") if part != COMPILED_CHILD) if COMPILED_CHILD in key else key
 
 
 def _renamed(state: Mapping[str, Any], rename: Callable[[str], str], metadata: Any) -> dict[str, Any]:
     result: Any = OrderedDict((rename(key), value) for key, value in state.items())
     if metadata is not None:
-        result._metadata = metadata
+        set_state_metadata(result, metadata)
     return result
 
 
 def _plain_metadata(state: Mapping[str, Any]) -> Any:
-    metadata = getattr(state, "_metadata", None)
+    metadata = state_metadata(state)
     return metadata and OrderedDict((plain_key(name), entry) for name, entry in metadata.items())
 
 
 def plain_state_dict(module: Module) -> dict[str, Any]:
     """The module's state dict, with the keys that it would have if no part were compiled."""
     state = module.state_dict()
-    return _renamed(state, plain_key, _plain_metadata(state)) if any(_COMPILED in key for key in state) else state
+    return _renamed(state, plain_key, _plain_metadata(state)) if any(COMPILED_CHILD in key for key in state) else state
 
 
 def load_plain_state_dict(module: Module, state: Mapping[str, Any], strict: bool = True) -> Any:
     """Load a state dict, whichever parts were compiled when it was saved and whichever are now."""
     names = [name for name, _ in module.named_modules(remove_duplicate=False)]
-    if any(_COMPILED in name for name in (*names, *state)):
+    if any(COMPILED_CHILD in name for name in (*names, *state)):
         # Parents come first, so that the name kept for a compiled part is that of the module inside the wrapper.
         owners = {plain_key(name): name for name in names}
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from fulmen.utilities.dialect import current_dialect
+from fulmen.dialect import current_dialect
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice, did_you_mean
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
 

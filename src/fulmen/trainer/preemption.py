@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from fulmen.callbacks import ModelCheckpoint
 from fulmen.runtime.environments import SLURMEnvironment
-from fulmen.utilities import files
+from fulmen.storage import files
 from fulmen.utilities.exceptions import SIGTERMException
 from fulmen.utilities.rank_zero import rank_zero_info
 

@@ -11,22 +11,22 @@ from fulmen.callbacks import Checkpoint, EarlyStopping, ProgressBar
 from fulmen.loggers.csv_logs import CSVLogger
 from fulmen.loggers.tensorboard import TensorBoardLogger
 from fulmen.runtime.precision import SHORT_NAMES
-from fulmen.trainer.sources import shown_loaders
+from fulmen.storage import files
+from fulmen.trainer.loops.sources import shown_loaders
 from fulmen.trainer.states import RunningStage, TrainerStatus
-from fulmen.utilities import files
 from fulmen.utilities.apply_func import read_scalars
 from fulmen.utilities.overrides import is_overridden
 
 if TYPE_CHECKING:
     from fulmen.core.callback import Callback
+    from fulmen.dialect import Dialect
+    from fulmen.metrics.reports import Reports
     from fulmen.runtime.strategies.base import Strategy
-    from fulmen.trainer.evaluation import EvaluationLoop
-    from fulmen.trainer.fit_loop import FitLoop
-    from fulmen.trainer.prediction import PredictionLoop
+    from fulmen.trainer.loops.evaluation import EvaluationLoop
+    from fulmen.trainer.loops.fit import FitLoop
+    from fulmen.trainer.loops.prediction import PredictionLoop
     from fulmen.trainer.progress import Progress
-    from fulmen.trainer.reports import Reports
     from fulmen.trainer.states import TrainerState
-    from fulmen.utilities.dialect import Dialect
 
 
 def _from(path: str, doc: str, writable: bool = False) -> Any:

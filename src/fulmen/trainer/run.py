@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from fulmen.metrics.reports import log_hyperparameters
 from fulmen.profilers.profiler import PassThroughProfiler
-from fulmen.trainer import checkpoints, locate, preemption, spawned
+from fulmen.trainer import preemption, spawned
 from fulmen.trainer.checks import check_module, signs_of_19
 from fulmen.trainer.defaults import with_module_callbacks
 from fulmen.trainer.profiling import profiled
-from fulmen.trainer.reports import log_hyperparameters
+from fulmen.trainer.resuming import checkpoints, locate
 from fulmen.trainer.states import RunningStage, TrainerFn, TrainerStatus
 from fulmen.utilities.exceptions import SIGTERMException, TunerExit
 from fulmen.utilities.overrides import is_overridden

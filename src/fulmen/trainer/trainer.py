@@ -8,34 +8,35 @@ from collections.abc import Collection, Iterable, Iterator
 from datetime import timedelta
 from typing import Any, Literal
 
+from fulmen._torch import is_compiled, uncompiled
 from fulmen.core.callback import Callback
 from fulmen.core.datamodule import ArgparseMethods, LightningDataModule
 from fulmen.core.dispatch import Hooks
-from fulmen.core.metrics import MetricStore
 from fulmen.core.module import LightningModule
 from fulmen.core.optimizer import LRSchedulerConfig, parse_optimizers
+from fulmen.dialect import current_dialect
 from fulmen.loggers.logger import Logger
+from fulmen.metrics.reports import Reports
+from fulmen.metrics.store import MetricStore
 from fulmen.profilers import Profiler, resolve_profiler
 from fulmen.runtime.accelerators import Accelerator
-from fulmen.runtime.checkpoint_io import CheckpointIO
 from fulmen.runtime.environments import ClusterEnvironment
 from fulmen.runtime.layer_sync import LayerSync
 from fulmen.runtime.precision import Precision
 from fulmen.runtime.resolve import resolve
 from fulmen.runtime.strategies.base import Strategy
-from fulmen.trainer import checkpoints, locate
+from fulmen.storage.checkpoint_io import CheckpointIO
 from fulmen.trainer.defaults import make_callbacks, make_loggers
-from fulmen.trainer.evaluation import EvaluationLoop
-from fulmen.trainer.fit_loop import FitLoop
 from fulmen.trainer.flags import LIMITS, resolve_flags, set_torch_switches, with_outside_flags
-from fulmen.trainer.prediction import PredictionLoop
+from fulmen.trainer.loops.evaluation import EvaluationLoop
+from fulmen.trainer.loops.fit import FitLoop
+from fulmen.trainer.loops.prediction import PredictionLoop
 from fulmen.trainer.progress import EPOCH_START, Progress
 from fulmen.trainer.properties import Members19, TrainerProperties
-from fulmen.trainer.reports import Reports
+from fulmen.trainer.resuming import checkpoints, locate
 from fulmen.trainer.run import Request, compiler_for, launch
 from fulmen.trainer.states import RunningStage, TrainerFn, TrainerState, TrainerStatus
 from fulmen.trainer.trials import trials
-from fulmen.utilities.dialect import current_dialect
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.rank_zero import rank_zero_info
 
@@ -262,8 +263,8 @@ class Trainer(TrainerProperties, Members19, ArgparseMethods):
     ) -> Request:
         """Check and connect the arguments that all four entry points share."""
         compiler = compiler_for(self._compile)
-        if hasattr(model, "_orig_mod") and hasattr(model, "dynamo_ctx"):  # from torch.compile
-            model, compiler = model._orig_mod, model.dynamo_ctx
+        if is_compiled(model):
+            model, compiler = uncompiled(model), model.dynamo_ctx
         ckpt_path = self._assigned_ckpt_path if ckpt_path is None else ckpt_path
         if model is None and fn is not TrainerFn.FITTING and self.lightning_module is not None:
             model = self.lightning_module

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fulmen.core.callback import Callback
-from fulmen.core.metrics import MetricStore
 from fulmen.loggers.logger import DummyLogger
-from fulmen.trainer import checkpoints
+from fulmen.metrics.reports import Reports
+from fulmen.metrics.store import MetricStore
 from fulmen.trainer.progress import BATCH, EPOCH_START, Progress
-from fulmen.trainer.reports import Reports
+from fulmen.trainer.resuming import checkpoints
 from fulmen.trainer.states import RunningStage
 from fulmen.utilities.apply_func import apply_to_collection
 from fulmen.utilities.seed import isolate_rng

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fulmen.utilities.dialect import current_dialect
+from fulmen.dialect import current_dialect
 from fulmen.utilities.imports import is_installed
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_only, rank_zero_warn
 

@@ -16,14 +16,15 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from fulmen.runtime import shards, shutdown
 from fulmen.runtime.accelerators import Accelerator
-from fulmen.runtime.checkpoint_io import CheckpointIO, TorchCheckpointIO, WrappingCheckpointIO, load_through
 from fulmen.runtime.detour import call_through
-from fulmen.runtime.flags import Flags
 from fulmen.runtime.precision import Precision, clip_by_norm
+from fulmen.runtime.ranks import shutdown
+from fulmen.runtime.ranks.flags import Flags
 from fulmen.runtime.registry import Registry
 from fulmen.runtime.state import collect_state, load_plain_state_dict, missing_state, plain_state_dict, restore_state
+from fulmen.storage import shards
+from fulmen.storage.checkpoint_io import CheckpointIO, TorchCheckpointIO, WrappingCheckpointIO, load_through
 from fulmen.utilities.apply_func import apply_to_collection, move_data_to_device
 from fulmen.utilities.types import PathLike
 

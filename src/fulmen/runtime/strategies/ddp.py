@@ -12,15 +12,16 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
+from fulmen import _torch
+from fulmen.dialect import current_dialect
 from fulmen.runtime import buckets
 from fulmen.runtime.accelerators import Accelerator
-from fulmen.runtime.checkpoint_io import CheckpointIO
 from fulmen.runtime.detour import call_through
 from fulmen.runtime.environments import ClusterEnvironment
 from fulmen.runtime.precision import Precision
 from fulmen.runtime.registry import Registry
 from fulmen.runtime.strategies.parallel import DEFAULT_TIMEOUT, ProcessGroupStrategy
-from fulmen.utilities.dialect import current_dialect
+from fulmen.storage.checkpoint_io import CheckpointIO
 from fulmen.utilities.exceptions import check_choice
 
 _UNUSED_PARAMETERS = "Expected to have finished reduction in the prior iteration"
@@ -81,7 +82,7 @@ class DDPStrategy(ProcessGroupStrategy):
     @property
     def _wrapper(self) -> Any:
         """The Trainer's `DistributedDataParallel`, while it fits."""
-        model = getattr(self._model, "_orig_mod", self._model)
+        model = _torch.uncompiled(self._model)
         return model if isinstance(model, DistributedDataParallel) else None
 
     # Setting up
@@ -122,10 +123,7 @@ class DDPStrategy(ProcessGroupStrategy):
             self.configure_ddp()
         elif self.world_size > 1 and not current_dialect().legacy_api:
             # The wrapper would have begun by giving every rank the first one's weights. Lightning 1.9 leaves that out.
-            ignored = getattr(self.model, "_ddp_params_and_buffers_to_ignore", ())
-            named = [*self.model.named_parameters(), *self.model.named_buffers()]
-            if tensors := [tensor.detach() for name, tensor in named if name not in ignored]:
-                dist._broadcast_coalesced(dist.distributed_c10d._get_default_group(), tensors, 250 * 2**20, 0)
+            _torch.broadcast_weights(self.model)
 
     def teardown(self) -> None:
         self.model, self._averager = self.lightning_module, None
@@ -169,18 +167,18 @@ class DDPStrategy(ProcessGroupStrategy):
     def sync_buffers(self) -> None:
         if (wrapper := self._wrapper) is not None:
             if wrapper.will_sync_module_buffers():
-                wrapper._sync_buffers()
+                _torch.sync_ddp_buffers(wrapper)
             wrapper.require_forward_param_sync = False  # as after a forward without gradients
 
     def no_backward_sync(self, module: Module) -> AbstractContextManager:
-        module = getattr(module, "_orig_mod", module)
+        module = _torch.uncompiled(module)
         return module.no_sync() if isinstance(module, DistributedDataParallel) else contextlib.nullcontext()
 
     def pre_backward(self, closure_loss: Tensor) -> None:
         if not self._lightning_module.automatic_optimization and self._expects_gradients():
             wrapper = self._wrapper
             wrapper.require_forward_param_sync = True
-            wrapper.reducer._rebuild_buckets()
+            _torch.rebuild_ddp_buckets(wrapper)
             searches = wrapper.find_unused_parameters and not wrapper.static_graph
             wrapper.reducer.prepare_for_backward([closure_loss] if searches else [])
 

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn import DataParallel, Module
 
 from fulmen.runtime.accelerators import Accelerator
-from fulmen.runtime.checkpoint_io import CheckpointIO
 from fulmen.runtime.precision import Precision
 from fulmen.runtime.strategies.base import Strategy
 from fulmen.runtime.strategies.parallel import ParallelStrategy
+from fulmen.storage.checkpoint_io import CheckpointIO
 from fulmen.utilities.apply_func import apply_to_collection
 from fulmen.utilities.overrides import is_overridden
 

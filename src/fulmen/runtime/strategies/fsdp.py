@@ -12,13 +12,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
 
+from fulmen._torch import is_dtensor, modules_picked_by
 from fulmen.runtime.accelerators import Accelerator
-from fulmen.runtime.checkpoint_io import CheckpointIO
 from fulmen.runtime.environments import ClusterEnvironment
 from fulmen.runtime.precision import Precision
-from fulmen.runtime.state import is_dtensor
 from fulmen.runtime.strategies.parallel import DEFAULT_TIMEOUT
 from fulmen.runtime.strategies.sharded import ShardedStrategy, fsdp_units, materialise, own_tensors
+from fulmen.storage.checkpoint_io import CheckpointIO
 from fulmen.utilities.exceptions import check_choice
 
 _SHARDINGS = ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "_HYBRID_SHARD_ZERO2")
@@ -30,8 +30,7 @@ _OPTIONS = ("reshard_after_forward", "shard_placement_fn", "mp_policy", "offload
 
 def select_modules(root: Module, policy: Any) -> list[Module]:
     """The submodules that a set of classes, or one of torch's wrap policies, picks. Children come before parents."""
-    if hasattr(policy, "_run_policy"):
-        picked = policy._run_policy(root, set(), {})
+    if (picked := modules_picked_by(policy, root)) is not None:
         policy = lambda module, recurse, **_: recurse or module in picked  # noqa: E731
     elif isinstance(policy, type) or (policy and not callable(policy)):
         classes = (policy,) if isinstance(policy, type) else tuple(policy)

@@ -13,14 +13,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fulmen.runtime import shutdown
 from fulmen.runtime.accelerators import Accelerator
-from fulmen.runtime.checkpoint_io import CheckpointIO
-from fulmen.runtime.control import Control
 from fulmen.runtime.environments import ClusterEnvironment, detect_environment
 from fulmen.runtime.launchers import MultiprocessingLauncher, SubprocessLauncher
 from fulmen.runtime.precision import Precision
+from fulmen.runtime.ranks import shutdown
+from fulmen.runtime.ranks.control import Control
 from fulmen.runtime.strategies.base import Strategy
+from fulmen.storage.checkpoint_io import CheckpointIO
 from fulmen.utilities.exceptions import check_choice
 from fulmen.utilities.rank_zero import rank_zero_only, rank_zero_warn
 from fulmen.utilities.seed import reset_seed

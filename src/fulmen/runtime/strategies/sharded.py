@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from fulmen.runtime import shards
-from fulmen.runtime.checkpoint_io import TorchCheckpointIO
+from fulmen._torch import is_dtensor, reset_method
 from fulmen.runtime.detour import call_through
-from fulmen.runtime.state import is_dtensor, like, plain_key, plain_state_dict
+from fulmen.runtime.state import like, plain_key, plain_state_dict
 from fulmen.runtime.strategies.parallel import ProcessGroupStrategy
+from fulmen.storage import shards
+from fulmen.storage.checkpoint_io import TorchCheckpointIO
 from fulmen.utilities.apply_func import apply_to_collection
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.rank_zero import rank_zero_warn
@@ -37,7 +38,7 @@ def materialise(modules: Iterable[Module], device: torch.device) -> None:
         module._apply(lambda it: torch.empty_like(it, device=device) if it.is_meta else it, recurse=False)
         for name, tensor in tensors:
             setattr(module, name, made.setdefault(id(tensor), getattr(module, name)))
-        if reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
+        if reset := reset_method(module):
             reset()
         else:
             uninitialised.add(type(module).__name__)

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from fulmen.dialect import current_dialect
 from fulmen.runtime.accelerators import Accelerator
 from fulmen.runtime.xla import backend
-from fulmen.utilities.dialect import current_dialect
 from fulmen.utilities.imports import is_installed
 from fulmen.utilities.rank_zero import rank_zero_info
 

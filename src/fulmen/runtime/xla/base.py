@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from fulmen._torch import tensor_tables
 from fulmen.runtime.accelerators import Accelerator
-from fulmen.runtime.checkpoint_io import CheckpointIO
 from fulmen.runtime.precision import Precision
 from fulmen.runtime.registry import Registry
 from fulmen.runtime.state import following_parameters
@@ -23,6 +23,7 @@ from fulmen.runtime.xla import backend, register_xla_strategies
 from fulmen.runtime.xla.accelerator import XLAAccelerator
 from fulmen.runtime.xla.loader import device_loader
 from fulmen.runtime.xla.plugins import XLACheckpointIO, XLAPrecision, to_host
+from fulmen.storage.checkpoint_io import CheckpointIO
 from fulmen.utilities.types import PathLike
 
 
@@ -31,7 +32,7 @@ def keeping_ties(module: Module) -> Iterator[None]:
     """A move to or from XLA makes a new tensor for each use of a shared one. Share them again."""
     uses = defaultdict(list)
     for owner in module.modules():
-        for table in (owner._parameters, owner._buffers):
+        for table in tensor_tables(owner):
             for name, tensor in table.items():
                 if tensor is not None:
                     uses[id(tensor)].append((table, name))

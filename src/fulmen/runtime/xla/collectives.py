@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulmen.runtime.control import RankDisagreementError
+from fulmen.runtime.ranks.control import RankDisagreementError
 from fulmen.runtime.xla import backend
 from fulmen.runtime.xla.plugins import to_host
 

@@ -22,8 +22,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.multiprocessing import ProcessRaisedException
 
-from fulmen.runtime import shutdown
 from fulmen.runtime.launchers import Launcher
+from fulmen.runtime.ranks import shutdown
 from fulmen.runtime.xla import backend
 from fulmen.utilities.exceptions import SIGTERMException
 from fulmen.utilities.rank_zero import set_thread_rank

@@ -7,14 +7,14 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from fulmen.runtime.checkpoint_io import TorchCheckpointIO
 from fulmen.runtime.environments import ClusterEnvironment
 from fulmen.runtime.precision import SHORT_NAMES, Precision, precision_for
 from fulmen.runtime.xla import backend
 from fulmen.runtime.xla.accelerator import XLAAccelerator
+from fulmen.storage.checkpoint_io import TorchCheckpointIO
+from fulmen.storage.files import AnyPath
 from fulmen.utilities.apply_func import leaves, map_children
 from fulmen.utilities.exceptions import check_choice
-from fulmen.utilities.files import AnyPath
 
 
 class XLAEnvironment(ClusterEnvironment):

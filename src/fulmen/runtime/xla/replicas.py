@@ -10,17 +10,18 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from fulmen._torch import after_backward
 from fulmen.runtime.accelerators import Accelerator
-from fulmen.runtime.checkpoint_io import CheckpointIO
 from fulmen.runtime.environments import ClusterEnvironment
-from fulmen.runtime.flags import Flags
 from fulmen.runtime.precision import Precision
+from fulmen.runtime.ranks.flags import Flags
 from fulmen.runtime.strategies.parallel import ParallelStrategy
 from fulmen.runtime.xla import backend, collectives
 from fulmen.runtime.xla.base import XLABase
 from fulmen.runtime.xla.launcher import XLALauncher
 from fulmen.runtime.xla.loader import device_loader
 from fulmen.runtime.xla.plugins import XLAEnvironment
+from fulmen.storage.checkpoint_io import CheckpointIO
 from fulmen.utilities.apply_func import move_data_to_device
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 from fulmen.utilities.seed import reset_seed
@@ -57,7 +58,7 @@ class _GradientAverager:
         self._changed.add(id(parameter))
         if self.enabled and not self._is_queued:
             self._is_queued = True
-            torch.autograd.Variable._execution_engine.queue_callback(self.average)
+            after_backward(self.average)
 
     def average(self) -> None:
         gradients = [it.grad for it in self.module.parameters() if id(it) in self._changed and it.grad is not None]

@@ -8,10 +8,10 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from fulmen.runtime.accelerators import Accelerator
-from fulmen.runtime.checkpoint_io import CheckpointIO
 from fulmen.runtime.precision import Precision
 from fulmen.runtime.xla import backend
 from fulmen.runtime.xla.base import XLABase
+from fulmen.storage.checkpoint_io import CheckpointIO
 from fulmen.utilities.apply_func import leaves
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.rank_zero import rank_zero_warn

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from fulmen import _torch
 from fulmen.callbacks.early_stopping import describe_missing_monitor
-from fulmen.core.metric_sync import note_skipped_step
 from fulmen.core.optimizer import LightningOptimizer, LRSchedulerConfig
+from fulmen.metrics.sync import note_skipped_step
 from fulmen.trainer import stock
 from fulmen.trainer.progress import ProgressView
-from fulmen.utilities import optimizers
 from fulmen.utilities.apply_func import move_data_to_device
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.rank_zero import rank_zero_warn
@@ -82,14 +82,14 @@ class Optimization:
             nonlocal outputs
             loss = module.training_step(*arguments)
             loss, outputs = (loss, {}) if type(loss) is Tensor else self._split(loss)
-            optimizers.zero_grad(optimizer)
+            _torch.zero_grad(optimizer)
             if loss is not None:
                 loss.backward()
                 loss = outputs["loss"] = loss.detach()
             return loss
 
         hooks.current = "training_step"
-        optimizers.step(optimizer, closure)
+        _torch.step_method(optimizer)(closure=closure)
         hooks.current = None
         trainer.progress.global_step += 1
         if outputs is None:

@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from fulmen.core.metric_sync import even_out_metric_lists, lend_local_values
 from fulmen.data.feed import Feed
 from fulmen.data.sizes import has_iterable_dataset
+from fulmen.metrics.sync import even_out_metric_lists, lend_local_values
 from fulmen.trainer.preemption import until_preempted
 from fulmen.utilities.apply_func import move_data_to_device
 from fulmen.utilities.rank_zero import rank_zero_warn

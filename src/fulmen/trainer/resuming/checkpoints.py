@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 from fulmen.callbacks import Checkpoint, EarlyStopping
 from fulmen.core.hparams import HyperparametersMixin
 from fulmen.runtime import buckets
-from fulmen.trainer import resume
-from fulmen.trainer.loop_state import dump_loops, read_progress
-from fulmen.trainer.position import capture, waiting_listeners
+from fulmen.storage.serialization import FORMAT_VERSION
 from fulmen.trainer.progress import BATCH_END, EPOCH_END, EPOCH_START
+from fulmen.trainer.resuming import resume
+from fulmen.trainer.resuming.loop_state import dump_loops, read_progress
+from fulmen.trainer.resuming.position import capture, waiting_listeners
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 from fulmen.utilities.parsing import clean_namespace
 from fulmen.utilities.rank_zero import rank_zero_warn
-from fulmen.utilities.serialization import FORMAT_VERSION
 
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer

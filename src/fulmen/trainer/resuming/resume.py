@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fulmen.core.metric_sync import merge_metric_state
-from fulmen.core.metrics import metric_objects, set_metric_state
+from fulmen._torch import is_dtensor, stop_workers
 from fulmen.data.feed import ResumableFeed
 from fulmen.data.stream import warn_inexact
-from fulmen.data.workers import stop_workers
-from fulmen.runtime.state import is_dtensor, plain_key
-from fulmen.trainer.alignment import shortest_length
-from fulmen.trainer.position import apply_settings
+from fulmen.metrics.store import metric_objects, set_metric_state
+from fulmen.metrics.sync import merge_metric_state
+from fulmen.runtime.state import plain_key
+from fulmen.trainer.loops.alignment import shortest_length
 from fulmen.trainer.progress import (
     BATCH,
     EPOCH_END,
     EPOCH_START,
     Progress,
 )
+from fulmen.trainer.resuming.position import apply_settings
 from fulmen.trainer.states import RunningStage
 from fulmen.utilities.apply_func import move_data_to_device
 from fulmen.utilities.seed import rng_state, set_rng_state

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fulmen.data.samplers import RecordingBatchSampler, is_map_loader, with_attributes
-from fulmen.trainer.evaluation import InferenceLoop
+from fulmen.trainer.loops.evaluation import InferenceLoop
 from fulmen.trainer.progress import BATCH_END
 from fulmen.utilities.apply_func import map_children, move_data_to_device
 from fulmen.utilities.exceptions import MisconfigurationException

@@ -11,9 +11,7 @@ import types
 from collections.abc import Callable
 from typing import IO, Any, ClassVar
 
-import torch
-from torch import _weights_only_unpickler
-
+from fulmen import _torch
 from fulmen.compat import paths
 from fulmen.utilities.parsing import AttributeDict
 
@@ -96,8 +94,7 @@ class SafeUnpickler(pickle._Unpickler):
 
     def __init__(self, file: IO[bytes], **kwargs: Any) -> None:
         super().__init__(file, **kwargs)
-        self._trusted = _weights_only_unpickler._get_allowed_globals()
-        self._trusted = self._trusted | _weights_only_unpickler._get_user_allowed_globals()
+        self._trusted = _torch.safe_globals()
         self._callable: dict[int, Any] = {}
         self._built: dict[int, Any] = {}
         self._unloaded: list[Unloaded] = []
@@ -119,8 +116,8 @@ class SafeUnpickler(pickle._Unpickler):
         return result
 
     def find_class(self, module: str, name: str) -> Any:
-        module, name = torch._utils.NAME_MAPPING.get((module, name), (module, name))
-        module = torch._utils.IMPORT_MAPPING.get(module, module).replace("pathlib._local", "pathlib")
+        module, name = _torch.python_3_name(module, name)
+        module = module.replace("pathlib._local", "pathlib")
         found = self._find(module, name)
         if found is None:
             self._unloaded.append(Unloaded(f"{module}.{name}"))
@@ -157,7 +154,7 @@ class SafeUnpickler(pickle._Unpickler):
         if unloaded := [argument for argument in arguments if isinstance(argument, Unloaded)]:
             return self.refuse(unloaded[0])
         # These call their first argument.
-        calls_back = function in (torch._tensor._rebuild_from_type_v2, collections.defaultdict) and arguments
+        calls_back = function in (_torch.rebuild_tensor_subclass, collections.defaultdict) and arguments
         if calls_back and (isinstance(arguments[0], enum.EnumMeta) or arguments[0] in _NEEDS_CHECKS):
             return self.refuse(f"an indirect call of {arguments[0]}")
         if function is _enum_member_by_name and not isinstance(arguments[0], enum.EnumMeta):
@@ -301,4 +298,4 @@ _STAND_INS: dict[str, Any] = {
 }
 # Things that early Lightning versions left in checkpoints, and that mean nothing today.
 _RETIRED: dict[str, Any] = {"_gpus_arg_default": str, "_FaultTolerantMode": str}
-_NEEDS_CHECKS = (torch._tensor._rebuild_from_type_v2, collections.defaultdict, _enum_member_by_name)
+_NEEDS_CHECKS = (_torch.rebuild_tensor_subclass, collections.defaultdict, _enum_member_by_name)

@@ -19,14 +19,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fulmen.runtime import shutdown
-from fulmen.runtime.lifeline import Lifelines
+import fulmen
+from fulmen._torch import collectives_issued
+from fulmen.runtime.ranks import shutdown
+from fulmen.runtime.ranks.lifeline import Lifelines
 
 TICK_SECONDS = 0.1
 PATIENCE_SECONDS = 4.0  # without a new collective, before a rank looks at what it is blocked in
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OURS = os.path.dirname(fulmen.__file__) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "reduce", "scatter")
 _BACKWARD = "the gradient exchange of backward()"
@@ -58,13 +60,7 @@ class Record:
 
 def collective_counts(skip: Any = None) -> dict[str, int]:
     """The number of collectives issued so far in each process group, users' own included. Sends nothing."""
-    counts: dict[str, int] = {}
-    names: dict[Any, Any] = dist.distributed_c10d._world.pg_names
-    for group, name in list(names.items()):
-        if group is not skip:
-            with contextlib.suppress(RuntimeError, AttributeError):  # only gloo and NCCL count
-                counts[name] = group._get_sequence_number_for_group()
-    return counts
+    return {name: count for group, name, count in collectives_issued() if group is not skip}
 
 
 def users_line(frame: FrameType | None) -> str:

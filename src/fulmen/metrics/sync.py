@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulmen.core.metrics import Entry, MetricStore, Options, combine, metric_objects
+from fulmen.metrics.store import Entry, MetricStore, Options, combine, metric_objects
 from fulmen.utilities.apply_func import move_data_to_device, read_scalars
 
 _SKIPPED: Any = None  # stands in `store.unsynced` for the values that a skipped step did not log

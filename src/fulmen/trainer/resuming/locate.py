@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from fulmen.callbacks import ModelCheckpoint
 from fulmen.runtime.environments import SLURMEnvironment
+from fulmen.storage import files
+from fulmen.storage.serialization import DamagedCheckpointError
 from fulmen.trainer import preemption
-from fulmen.utilities import files
 from fulmen.utilities.exceptions import did_you_mean
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
-from fulmen.utilities.serialization import DamagedCheckpointError
 
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer

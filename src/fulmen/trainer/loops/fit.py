@@ -11,14 +11,15 @@ from fulmen.callbacks import Checkpoint, EarlyStopping
 from fulmen.data.combined import CombinedLoader
 from fulmen.data.feed import ResumableFeed, SideStreamCopy
 from fulmen.data.stream import carried_over
-from fulmen.trainer import position, preemption, resume
-from fulmen.trainer.alignment import shortest_length
-from fulmen.trainer.epoch_loop import TrainingEpochLoop
+from fulmen.trainer import preemption
 from fulmen.trainer.flags import check_maximum
-from fulmen.trainer.loop import Loop
+from fulmen.trainer.loops.alignment import shortest_length
+from fulmen.trainer.loops.base import Loop
+from fulmen.trainer.loops.epoch import TrainingEpochLoop
+from fulmen.trainer.loops.sources import DataSource, has_transfer_hooks, wants_iterator
 from fulmen.trainer.profiling import time_fetches
 from fulmen.trainer.progress import BATCH, EPOCH_END, EPOCH_START, ProgressView
-from fulmen.trainer.sources import DataSource, has_transfer_hooks, wants_iterator
+from fulmen.trainer.resuming import position, resume
 from fulmen.trainer.states import RunningStage
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.overrides import is_overridden, may_read_argument

@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fulmen.core.metric_sync import sync_step
-from fulmen.core.metrics import MetricStore, metric_objects, metric_state, set_metric_state
 from fulmen.data.combined import CombinedLoader
 from fulmen.data.feed import Feed
 from fulmen.data.stream import Stream, carried_over
 from fulmen.data.workers import has_persistent_workers
+from fulmen.metrics.reports import results_table
+from fulmen.metrics.store import MetricStore, metric_objects, metric_state, set_metric_state
+from fulmen.metrics.sync import sync_step
 from fulmen.trainer import preemption
-from fulmen.trainer.alignment import aligned_batches
-from fulmen.trainer.loop import Loop
+from fulmen.trainer.loops.alignment import aligned_batches
+from fulmen.trainer.loops.base import Loop
+from fulmen.trainer.loops.sources import DataSource, StepIterator, batch_transfer, wants_iterator
 from fulmen.trainer.profiling import time_fetches
 from fulmen.trainer.progress import BATCH, BATCH_END, STEP, VALIDATION_END, Progress
-from fulmen.trainer.reports import results_table
-from fulmen.trainer.sources import DataSource, StepIterator, batch_transfer, wants_iterator
 from fulmen.trainer.states import TrainerFn
 from fulmen.utilities.apply_func import read_scalars
 from fulmen.utilities.overrides import accepts, is_overridden, parameters_of

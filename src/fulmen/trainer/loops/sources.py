@@ -14,8 +14,8 @@ from fulmen.data.feed import Feed
 from fulmen.data.host import to_host
 from fulmen.data.samplers import count_batches, distribute, index_sampler, is_map_loader, without_shuffling
 from fulmen.data.sizes import sized_len
+from fulmen.dialect import Dialect
 from fulmen.trainer.stock import leaves_host_batches_alone
-from fulmen.utilities.dialect import Dialect
 from fulmen.utilities.overrides import is_overridden, positional_names
 from fulmen.utilities.rank_zero import rank_zero_warn
 from fulmen.utilities.warnings import PossibleUserWarning

@@ -15,8 +15,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from fulmen.compat import paths
-from fulmen.utilities import files
-from fulmen.utilities.files import AnyPath
+from fulmen.storage import files
+from fulmen.storage.files import AnyPath
 from fulmen.utilities.imports import is_installed
 from fulmen.utilities.parsing import AttributeDict
 from fulmen.utilities.rank_zero import rank_zero_warn

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from fulmen.utilities import files, serialization
-from fulmen.utilities.files import AnyPath
+from fulmen.storage import files, serialization
+from fulmen.storage.files import AnyPath
 from fulmen.utilities.rank_zero import log
 
 

@@ -20,9 +20,10 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 
-from fulmen.runtime import shutdown
-from fulmen.runtime.lifeline import Lifelines
-from fulmen.runtime.watchdog import Record, Watchdog, collective_counts, describe_disagreement, users_line
+from fulmen._torch import default_store
+from fulmen.runtime.ranks import shutdown
+from fulmen.runtime.ranks.lifeline import Lifelines
+from fulmen.runtime.ranks.watchdog import Record, Watchdog, collective_counts, describe_disagreement, users_line
 
 _NO_LIMIT = timedelta(days=20)  # one rank may download for hours while the others wait; the watchdog ends real hangs
 _TAG_BYTES, _INLINE_BYTES = 120, 1920
@@ -61,7 +62,7 @@ class Control:
 
         # The store can outlive a job that torchrun restarts, so each job has a prefix of its own.
         prefix = self.exchange(secrets.token_hex(8), "start-up")[0]
-        store: Any = dist.distributed_c10d._get_default_store()
+        store: Any = default_store()
         self.store = dist.PrefixStore(f"fulmen/{prefix}", store.clone())
         self.watchdog = Watchdog(self.store, self.world_size, Lifelines(self.rank, self.exchange), self._record)
         self.exchange(None, "start-up")  # every rank has a record from here on

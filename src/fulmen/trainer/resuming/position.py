@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fulmen.core.metrics import metric_objects, metric_state
-from fulmen.runtime.state import is_dtensor, plain_key
+from fulmen._torch import is_dtensor
+from fulmen.metrics.store import metric_objects, metric_state
+from fulmen.runtime.state import plain_key
 from fulmen.trainer.progress import (
     BATCH,
     BATCH_END,

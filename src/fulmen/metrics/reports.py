@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from fulmen.core.metric_sync import sync_epoch
-from fulmen.core.metrics import MetricStore, put
+from fulmen.metrics.store import MetricStore, put
+from fulmen.metrics.sync import sync_epoch
 from fulmen.utilities.apply_func import read_scalars
 
 if TYPE_CHECKING:

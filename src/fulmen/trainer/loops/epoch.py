@@ -7,18 +7,18 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from fulmen.core.metric_sync import sync_step
-from fulmen.core.metrics import MetricStore
 from fulmen.data.feed import Item, ResumableFeed
+from fulmen.metrics.store import MetricStore
+from fulmen.metrics.sync import sync_step
 from fulmen.trainer import preemption, stock
-from fulmen.trainer.alignment import TrainingAgreement
-from fulmen.trainer.evaluation import EvaluationLoop
 from fulmen.trainer.flags import check_maximum
-from fulmen.trainer.loop import Loop
-from fulmen.trainer.optimization import Optimization
+from fulmen.trainer.loops.alignment import TrainingAgreement
+from fulmen.trainer.loops.base import Loop
+from fulmen.trainer.loops.evaluation import EvaluationLoop
+from fulmen.trainer.loops.sources import StepIterator, batch_transfer, wants_iterator
 from fulmen.trainer.progress import BATCH, BATCH_END, STEP, VALIDATION, VALIDATION_END
-from fulmen.trainer.sources import StepIterator, batch_transfer, wants_iterator
 from fulmen.trainer.states import RunningStage, TrainerFn
+from fulmen.trainer.step.train_step import Optimization
 from fulmen.utilities.overrides import accepts
 
 if TYPE_CHECKING:

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulmen.runtime.state import is_dtensor
-from fulmen.utilities import files, serialization
+from fulmen._torch import LAYOUT_LOADER, fsspec_checkpoint_reader, is_dtensor
+from fulmen.storage import files, serialization
+from fulmen.storage.serialization import DamagedCheckpointError
 from fulmen.utilities.apply_func import apply_to_collection, leaves
-from fulmen.utilities.serialization import DamagedCheckpointError
 from fulmen.utilities.types import PathLike
 
 _REST, _INDEX = "meta.pt", ".metadata"
@@ -128,7 +128,7 @@ class _IndexUnpickler(pickle.Unpickler):
         if module in (*records, "torch", "torch.serialization", "pathlib") and "." not in name:
             found = super().find_class(module, name)
             is_record = module in records and (dataclasses.is_dataclass(found) or isinstance(found, enum.EnumMeta))
-            if is_record or isinstance(found, torch.dtype) or name in ("Size", "_get_layout"):
+            if is_record or isinstance(found, torch.dtype) or name in ("Size", LAYOUT_LOADER):
                 return found
             if name.endswith("Path"):
                 return lambda *parts: "/".join(parts)
@@ -197,7 +197,6 @@ def read(value: Any, layouts: Mapping[int, Tensor] | None = None) -> Any:
     if not wanted:
         return value
     import torch.distributed.checkpoint as dcp
-    from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
 
     loaded = {}
     for key, tensor in wanted.items():
@@ -207,7 +206,7 @@ def read(value: Any, layouts: Mapping[int, Tensor] | None = None) -> Any:
         loaded[key] = torch.empty_like(template, dtype=tensor.dtype)
     sources = {key: vars(tensor)["_source"] for key, tensor in wanted.items()}
     first = next(iter(sources.values()))
-    reader: Any = (dcp.FileSystemReader if files.is_local(first.folder) else FsspecReader)(first.folder)
+    reader: Any = (dcp.FileSystemReader if files.is_local(first.folder) else fsspec_checkpoint_reader)(first.folder)
     reader.read_metadata = lambda *_, **__: first.index
     with _plain_errors(DamagedCheckpointError, f"The sharded checkpoint {first.folder} could not be read"):
         dcp.load({sources[key].name: tensor for key, tensor in loaded.items()}, storage_reader=reader, no_dist=True)

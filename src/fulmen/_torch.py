@@ -1,0 +1,243 @@
+"""Every use of a private name of torch's, each behind a plain one. After upgrading torch, this is the file to check.
+
+It imports none of torch's slow modules until a function needs one.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import IO, Any
+
+import torch
+import torch.distributed as dist
+from torch import _weights_only_unpickler
+from torch.autograd import profiler
+from torch.nn import Module
+from torch.optim import Optimizer
+
+# Modules
+
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm  # the base of every batch norm layer
+
+
+def tensor_tables(module: Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts in which a module holds its own parameters and buffers. Writing to them runs no checks."""
+    return module._parameters, module._buffers
+
+
+def child_table(module: Module) -> dict[str, Any]:
+    """The dict in which a module holds its children."""
+    return module._modules
+
+
+def reset_method(module: Module) -> Callable[[], None] | None:
+    """The method that initialises a layer's weights. Attention and transformer layers keep theirs private."""
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+def pruned_names(module: Module) -> list[str]:
+    """The names of a layer's own tensors that `torch.nn.utils.prune` masks."""
+    from torch.nn.utils.prune import BasePruningMethod
+
+    return [hook._tensor_name for hook in module._forward_pre_hooks.values() if isinstance(hook, BasePruningMethod)]
+
+
+def state_metadata(state: Mapping[str, Any]) -> Any:
+    """The layers' version numbers that a module's state dict carries, or None."""
+    return getattr(state, "_metadata", None)
+
+
+def set_state_metadata(state: Any, metadata: Any) -> None:
+    state._metadata = metadata
+
+
+def device_index(device: Any) -> int:
+    return torch._utils._get_device_index(device)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass: call this once the pass is over."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+# torch.compile
+
+COMPILED_CHILD = "_orig_mod"  # the level that compiling a module adds to the keys of its state dict
+
+
+def is_compiled(value: Any) -> bool:
+    """Whether this is what `torch.compile` returns for a module."""
+    return isinstance(value, getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ()))
+
+
+def uncompiled(value: Any) -> Any:
+    """The module inside a compiled one; anything else as it is."""
+    return value._orig_mod if is_compiled(value) else value
+
+
+def is_compiled_function(value: Any) -> bool:
+    return hasattr(value, "_torchdynamo_orig_callable")
+
+
+def break_graph() -> None:
+    """While the compiler traces: end its graph here."""
+    torch._dynamo.graph_break()
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """Like `torch.compiler.disable`, but that imports the compiler, which takes longer than importing torch."""
+    with contextlib.suppress(AttributeError):
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+# Optimizers
+
+_STOCK_ZERO_GRAD = Optimizer.zero_grad
+_HOOKED_STEP = Optimizer.profile_hook_step(lambda: None).__code__  # what torch wraps every optimizer's `step` in
+_optimizer_module: Any = sys.modules[Optimizer.__module__]
+
+
+def zero_grad(optimizer: Optimizer) -> None:
+    """What `optimizer.zero_grad()` does, without the profiler range that costs more than the work itself."""
+    if getattr(optimizer.zero_grad, "__func__", None) is not _STOCK_ZERO_GRAD or profiler._is_profiler_enabled:
+        optimizer.zero_grad()
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
+def step_method(optimizer: Any) -> Callable[..., Any]:
+    """`optimizer.step`, without torch's wrapper around it if no profiler or step hook needs that. Call it at once."""
+    hooked: Any = getattr(type(optimizer), "step", None)
+    patch = optimizer.__dict__.get("step")
+    if (
+        getattr(hooked, "__code__", None) is not _HOOKED_STEP
+        or profiler._is_profiler_enabled
+        or (patch is not None and not _only_notes_the_call(patch, hooked))
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _optimizer_module._global_optimizer_pre_hooks
+        or _optimizer_module._global_optimizer_post_hooks
+    ):
+        return optimizer.step
+    if patch is not None:
+        optimizer._opt_called = True
+    return functools.partial(hooked.__wrapped__, optimizer)
+
+
+def _only_notes_the_call(patch: Any, hooked: Any) -> bool:
+    """Whether an instance's own `step` is the one that a learning rate scheduler puts there."""
+    return hasattr(patch, "_wrapped_by_lr_sched") and getattr(patch, "__wrapped__", None) is hooked
+
+
+def is_unscaled(scaler: Any, optimizer: Optimizer) -> bool:
+    """Whether anybody has called the scaler's `unscale_` or `step` for this optimizer since its last `update`."""
+    return scaler._per_optimizer_states[id(optimizer)]["stage"].name != "READY"
+
+
+# Data loaders
+
+
+def index_source(iterator: Any) -> Callable[[], Any] | None:
+    """The function from which a DataLoader's iterator takes each batch's indices, or None for another iterator."""
+    return getattr(iterator, "_next_index", None)
+
+
+def has_running_workers(loader: Any) -> bool:
+    """Whether a DataLoader keeps persistent workers from an earlier pass."""
+    return hasattr(getattr(loader, "_iterator", None), "_shutdown_workers")
+
+
+def stop_workers(loader: Any) -> None:
+    """End a loader's persistent workers, if any run. Left to the garbage collector, each would take seconds."""
+    if has_running_workers(loader):
+        loader._iterator._shutdown_workers()
+        loader._iterator = None
+
+
+def before_each_pass(callback: Callable[[], None]) -> None:
+    """In a DataLoader's worker: call this as each pass begins, which is when the worker makes a new fetcher."""
+    kinds: Any = torch.utils.data.dataloader._DatasetKind
+    create_fetcher = kinds.create_fetcher
+
+    def begin_pass(*args: Any, **kwargs: Any) -> Any:
+        callback()
+        return create_fetcher(*args, **kwargs)
+
+    kinds.create_fetcher = staticmethod(begin_pass)
+
+
+# Several processes
+
+
+def is_dtensor(value: Any) -> bool:
+    """Whether this is a tensor spread over ranks. There are none until torch's (slow) module is imported."""
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def default_store() -> Any:
+    """The key-value store through which the ranks met."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def collectives_issued() -> Iterator[tuple[Any, str, int]]:
+    """Each process group that counts its collectives, as gloo and NCCL do, with its name and its count."""
+    names: dict[Any, Any] = dist.distributed_c10d._world.pg_names
+    for group, name in list(names.items()):
+        with contextlib.suppress(RuntimeError, AttributeError):
+            yield group, name, group._get_sequence_number_for_group()
+
+
+def broadcast_weights(module: Module) -> None:
+    """Give every rank the first one's parameters and buffers, as wrapping the module in DDP would."""
+    ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+    named = [*module.named_parameters(), *module.named_buffers()]
+    if tensors := [tensor.detach() for name, tensor in named if name not in ignored]:
+        dist._broadcast_coalesced(dist.distributed_c10d._get_default_group(), tensors, 250 * 2**20, 0)
+
+
+def sync_ddp_buffers(wrapper: Any) -> None:
+    wrapper._sync_buffers()
+
+
+def rebuild_ddp_buckets(wrapper: Any) -> None:
+    """What DDP's forward does once after the first backward pass: lay the gradients out in the order they came."""
+    wrapper.reducer._rebuild_buckets()
+
+
+def modules_picked_by(policy: Any, root: Module) -> Any:
+    """The modules that one of FSDP's policy objects selects, or None if `policy` is no such object."""
+    return policy._run_policy(root, set(), {}) if hasattr(policy, "_run_policy") else None
+
+
+# Files
+
+rebuild_tensor_subclass = torch._tensor._rebuild_from_type_v2  # what a pickle calls for a subclass of Tensor
+LAYOUT_LOADER = "_get_layout"  # the function in `torch.serialization` that a pickle calls for a tensor's layout
+
+
+def safe_globals() -> dict[str, Any]:
+    """What `torch.load(weights_only=True)` may build, by import path, with what the user has allowed."""
+    return _weights_only_unpickler._get_allowed_globals() | _weights_only_unpickler._get_user_allowed_globals()
+
+
+def python_3_name(module: str, name: str) -> tuple[str, str]:
+    """Today's path for a global that pickle's protocol 2, which torch writes, names as Python 2 did."""
+    module, name = torch._utils.NAME_MAPPING.get((module, name), (module, name))
+    return torch._utils.IMPORT_MAPPING.get(module, module), name
+
+
+def archive_records(file: IO[bytes]) -> list[str] | None:
+    """The names inside a file in `torch.save`'s zip format, or None for the format before torch 1.6."""
+    return torch._C.PyTorchFileReader(file).get_all_records() if torch.serialization._is_zipfile(file) else None
+
+
+def fsspec_checkpoint_reader(folder: str) -> Any:
+    """The reader of torch's distributed checkpoints that also takes remote folders."""
+    from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
+
+    return FsspecReader(folder)

@@ -1,0 +1,1 @@
+"""Logged values: keeping them, combining them over ranks, and handing them to callbacks and loggers."""

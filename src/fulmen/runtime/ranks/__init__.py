@@ -1,0 +1,1 @@
+"""Keeping the processes of a job in agreement, and ending the job when they cannot be."""

@@ -1,0 +1,1 @@
+"""The loops, which decide what happens next: epochs, batches, validation and prediction."""
