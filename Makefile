@@ -3,17 +3,23 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 PYTEST_ARGS ?= -q
+# One worker for each core. There are at most eight, since each loads torch and its tests start processes of their own.
+PARALLEL ?= --numprocesses logical --maxprocesses 8 --dist worksteal
+PYTEST = -m pytest $(PARALLEL) $(PYTEST_ARGS)
 
 # Tests start many processes, and without cached bytecode each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format test-peers test-integrations test-clients test-xla bench clean
+.PHONY: demo test test-quick lint format test-peers test-integrations test-clients test-xla bench clean
 
 demo: .venv/demo.stamp
 	.venv/bin/python examples/digits.py
 
 test: .venv/test.stamp
-	.venv/bin/python -m pytest $(PYTEST_ARGS)
+	.venv/bin/python $(PYTEST)
+
+test-quick: .venv/test.stamp
+	.venv/bin/python $(PYTEST) -m "not slow"
 
 lint: .venv/test.stamp
 	.venv/bin/ruff check .
@@ -25,10 +31,10 @@ format: .venv/test.stamp
 	.venv/bin/ruff format .
 
 test-peers: .venv-peers/peers.stamp .venv-peers/lightning-1.9
-	FULMEN_LIGHTNING_19=$(CURDIR)/.venv-peers/lightning-1.9 .venv-peers/bin/python -m pytest tests/peers $(PYTEST_ARGS)
+	FULMEN_LIGHTNING_19=$(CURDIR)/.venv-peers/lightning-1.9 .venv-peers/bin/python $(PYTEST) tests/peers
 
 test-integrations: .venv-integrations/integrations.stamp
-	.venv-integrations/bin/python -m pytest tests/integrations $(PYTEST_ARGS)
+	.venv-integrations/bin/python $(PYTEST) tests/integrations
 
 test-clients: .venv-clients/clients.stamp
 	FULMEN_CLIENTS_19=$(CURDIR)/.venv-clients/lightning-1.9 .venv-clients/bin/python -m pytest tests/clients $(PYTEST_ARGS)
@@ -39,8 +45,8 @@ test-clients: .venv-clients/clients.stamp
 CORE_TESTS = tests/trainer tests/runtime tests/files tests/callbacks tests/loggers \
 	--ignore tests/runtime/test_launching.py --ignore tests/runtime/test_resuming_ranks.py
 test-xla: .venv-xla/xla.stamp
-	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python -m pytest tests/xla $(PYTEST_ARGS)
-	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python -m pytest $(CORE_TESTS) $(PYTEST_ARGS)
+	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python $(PYTEST) tests/xla
+	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python $(PYTEST) $(CORE_TESTS)
 
 bench: .venv-bench/bench.stamp
 	.venv-bench/bin/python benchmarks/compare.py $(BENCH_ARGS)

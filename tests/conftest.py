@@ -7,6 +7,14 @@ os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME=os.environ.get("GLOO_S
 torch.set_num_threads(1)
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items):
+    """These fixtures start processes, so a test that uses one needs no `slow` marker of its own."""
+    for item in items:
+        if {"on_ranks", "script"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """Each test runs in a folder of its own, and leaves the environment and torch's switches as it found them."""

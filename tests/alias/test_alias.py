@@ -23,6 +23,8 @@ import fulmen
 from fulmen.compat import paths
 from fulmen.demos import BoringModel
 
+pytestmark = pytest.mark.slow
+
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False, "max_steps": 2}
 
 

@@ -61,6 +61,7 @@ def test_sampler_wrappers_share_out_what_the_sampler_yields(wrapper, expected):
     assert [len(shard) for shard in shards] == [len(it) for it in expected]
 
 
+@pytest.mark.slow
 def test_collectives_on_two_processes(tmp_path):
     def rank(number):
         dist.init_process_group("gloo", f"file://{tmp_path}/store", world_size=2, rank=number)
@@ -77,6 +78,7 @@ def test_collectives_on_two_processes(tmp_path):
     assert [process.exitcode for process in ranks] == [0, 0]
 
 
+@pytest.mark.slow
 def test_ranks_of_one_machine_share_a_filesystem():
     fabric = L.Fabric(accelerator="cpu", devices=2, strategy="ddp_fork")
     assert fabric.launch(lambda fabric: distributed.is_shared_filesystem(fabric.strategy)) is True
@@ -105,6 +107,7 @@ def test_steps_are_compiled_and_uncompiled():
     assert helpers.to_uncompiled(model).training_step.__func__ is BoringModel.training_step
 
 
+@pytest.mark.slow
 def test_gpu_figures_come_from_nvidia_smi(tmp_path):
     pathlib.Path("nvidia-smi").write_text('#!/bin/sh\n[ "$3" = --id=5 ] && echo "7, 100, 900.5, 3, [N/A], 40, N/A"\n')
     os.chmod("nvidia-smi", 0o755)

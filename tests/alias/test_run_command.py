@@ -9,6 +9,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 FULMEN = [sys.executable, "-m", "fulmen"]
 WHO = "import lightning, pytorch_lightning; print(lightning.__spec__.origin, pytorch_lightning.__spec__.origin)"
 SELF_PORTRAIT = """

@@ -67,6 +67,7 @@ def test_checkpoints_pass_between_compiled_and_plain_modules(saved, options):
         assert torch.equal(resumed.lightning_module.layer.weight, expected)
 
 
+@pytest.mark.slow
 def test_steps_are_compiled_under_ddp(options):
     class Checked(Model):
         def on_train_end(self):

@@ -171,6 +171,7 @@ class StepsToFile(Net):
             file.write(str(self.global_step))
 
 
+@pytest.mark.slow
 def test_the_time_limit_stops_all_ranks_on_one_step():
     flags = {"strategy": "ddp_fork", "devices": 2, "accelerator": "cpu", "max_epochs": -1, "limit_val_batches": 0}
     fitted(model=StepsToFile(2400), max_time={"seconds": 0.3}, **flags)

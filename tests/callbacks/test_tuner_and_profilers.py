@@ -75,6 +75,7 @@ class RateToFile(Net):
         Path(f"rate{self.global_rank}").write_text(f"{self.lr} {self.head.weight.tolist()}")
 
 
+@pytest.mark.slow
 def test_all_ranks_take_the_same_rate():
     finder, flags = callbacks.LearningRateFinder(1e-3, 100, 40), {"strategy": "ddp_fork", "accelerator": "cpu"}
     fitted(finder, callbacks.TQDMProgressBar(), model=RateToFile(480), devices=2, max_epochs=1, **flags)

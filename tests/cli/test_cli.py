@@ -97,6 +97,7 @@ def test_print_config_and_help(capsys):
     assert "How far each step goes" in " ".join(capsys.readouterr().out.split())
 
 
+@pytest.mark.slow
 def test_trainer_flags_take_their_kinds_of_value():
     trainer = cli(
         "--trainer.logger=CSVLogger",

@@ -281,6 +281,7 @@ def test_a_file_saved_without_checksums_loads():
     assert load("a.ckpt").sum() == 3
 
 
+@pytest.mark.slow
 def test_a_failed_write_gives_the_reason_and_keeps_the_old_file():
     save("old", "out/a.ckpt")
 
@@ -294,6 +295,7 @@ def test_a_failed_write_gives_the_reason_and_keeps_the_old_file():
     assert (os.listdir("out"), load("out/a.ckpt")) == (["a.ckpt"], "old")
 
 
+@pytest.mark.slow
 def test_a_dead_writers_file_is_cleared_and_a_live_ones_is_not():
     save("old", "out/a.ckpt")
 
@@ -309,6 +311,7 @@ def test_a_dead_writers_file_is_cleared_and_a_live_ones_is_not():
     assert files.listdir("out") == ["a.ckpt", "b.ckpt", "slow"]
 
 
+@pytest.mark.slow
 def test_saving_needs_no_second_copy_in_memory():
     def write():
         weight = torch.ones(2**25)

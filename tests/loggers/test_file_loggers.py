@@ -101,6 +101,7 @@ def log_forever(flushed):
         flushed.value = step + 1
 
 
+@pytest.mark.slow
 def test_kills_during_flushes_lose_no_row():
     context = multiprocessing.get_context("fork")
     flushed = context.RawValue("q", 0)
@@ -127,6 +128,7 @@ def test_long_runs_append_and_hold_few_rows():
     assert len(rows(logger)) == 2000
 
 
+@pytest.mark.slow
 def test_rows_are_written_once_without_finalize_and_across_copies():
     logger = CSVLogger("logs", version=0)
     for step in range(3):

@@ -35,6 +35,7 @@ def run_as_main(path):
     assert child.exitcode == 0
 
 
+@pytest.mark.slow
 @every_page
 def test_snippets_run(page):
     """A page's `python` blocks are one program. Those fenced as `py` need other hardware, and are only compiled."""
@@ -61,6 +62,7 @@ def test_the_api_reference_is_current():
     assert is_current, "Run `python docs/build_api.py`."
 
 
+@pytest.mark.slow
 def test_the_demo_reaches_97_percent(capfd):
     run_as_main(CHECKOUT / "examples" / "digits.py")
     assert float(re.search(r"Test accuracy: ([\d.]+)%", capfd.readouterr().out)[1]) >= 97

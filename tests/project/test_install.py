@@ -29,6 +29,7 @@ def run(*command):
     return result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_trains(source, tmp_path):
     # A repository of the working tree, so that what is tested is what is there now, less what git ignores.
@@ -43,7 +44,7 @@ def test_an_installed_copy_trains(source, tmp_path):
     # The new environment borrows this one's packages. Their `.pth` files, and so the checkout, stay out of sight.
     venv.create("env", symlinks=True)
     site = pathlib.Path(sysconfig.get_path("purelib", vars={"base": tmp_path / "env"}))
-    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    (site / "borrowed.pth").write_text(str(pathlib.Path(pytest.__file__).parents[1]))
     os.environ.pop("PYTHONPATH", None)
     offline = ("--no-deps", "--no-build-isolation", "--no-index", "--disable-pip-version-check")
     requirement = f"git+{repository.as_uri()}"

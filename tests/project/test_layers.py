@@ -5,6 +5,8 @@ import pathlib
 import subprocess
 import sys
 
+import pytest
+
 import fulmen
 
 SOURCE = pathlib.Path(fulmen.__file__).parent
@@ -64,6 +66,7 @@ def test_imports_point_one_way():
     assert upward == []
 
 
+@pytest.mark.slow
 def test_importing_loads_nothing_heavy_or_optional():
     code = """
 import sys

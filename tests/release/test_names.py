@@ -26,6 +26,7 @@ def test_our_names_take_the_same_calls(release):
     assert not faults, "\n".join(faults)
 
 
+@pytest.mark.slow
 @each_release
 @pytest.mark.parametrize("dialect", ["2", "1.9"])
 def test_lightnings_names_take_the_same_calls(release, dialect):

@@ -14,10 +14,15 @@ from fulmen.command import inspect
 from fulmen.utilities.serialization import FORMAT_VERSION
 
 
-def each(pattern):
+def each(pattern, is_slow=lambda file: False):
     files = sorted(RELEASES.glob(f"*/{pattern}"))
     assert files
-    return pytest.mark.parametrize("file", files, ids=lambda it: it.relative_to(RELEASES).as_posix())
+    cases = [pytest.param(it, marks=[pytest.mark.slow] if is_slow(it) else []) for it in files]
+    return pytest.mark.parametrize("file", cases, ids=lambda it: it.relative_to(RELEASES).as_posix())
+
+
+def starts_processes(file):
+    return file.parent.name == "workers" or stored_runs.RUNS[file.parent.name].ranks > 1
 
 
 def close_to(file, batches_before=0):
@@ -27,7 +32,7 @@ def close_to(file, batches_before=0):
     return pytest.approx(expected, rel=1e-5)  # logged values are float32
 
 
-@each("runs/*/*.ckpt")
+@each("runs/*/*.ckpt", is_slow=starts_processes)
 def test_a_checkpoint_resumes_to_the_end_of_the_unbroken_run(file):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*not bit for bit")
@@ -64,6 +69,7 @@ def test_a_module_in_the_hyperparameters_trains_on(file):
     assert stored_runs.train_on(module.hparams.teacher) == close_to(file)
 
 
+@pytest.mark.slow
 @each("alias-*/*.pt")
 def test_a_pickle_from_under_the_alias_trains_on(file):
     program = """import json, pathlib, torch, stored_runs

@@ -109,6 +109,7 @@ def test_a_meeting_waits_for_a_slow_first_rank(on_ranks, monkeypatch):
     assert on_ranks(run) == [[0, 1]] * 2
 
 
+@pytest.mark.slow
 def test_a_meeting_ends_when_a_rank_has_left():
     fabric = Fabric(devices=2, strategy="ddp_fork")
     assert fabric.launch(lambda fabric: fabric.global_rank or [fabric.strategy.meet("save", timeout=600)]) == [None]
@@ -181,6 +182,7 @@ def test_a_barrier_against_a_backward_pass_ends_the_job(on_ranks, impatient, cap
     assert all("test_collectives.py" in line for line in lines)
 
 
+@pytest.mark.slow
 def test_waiting_for_a_rank_that_has_finished_is_an_error():
     with pytest.raises(ProcessRaisedException, match=r"waited in barrier.*rank 0 ended without calling it"):
         Fabric(devices=2, strategy="ddp_fork").launch(lambda fabric: fabric.global_rank and fabric.barrier())

@@ -172,6 +172,7 @@ def test_predictions_come_back_in_the_order_of_the_data(on_ranks, in_step):
     on_ranks(run, 3)
 
 
+@pytest.mark.slow
 def test_the_caller_of_a_fork_gets_results_and_predictions():
     trainer, loader = L.Trainer(devices=2, strategy="ddp_fork", **QUIET), DataLoader(squares(5), 2)
     assert trainer.validate(Summing(), loader, verbose=False) == [summary(squares(5))]

@@ -296,6 +296,7 @@ def train(fabric, save_at=None, resume=False, **options):
     return seen, net[0].weight.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("save_at", "options"),
     [
@@ -400,6 +401,7 @@ def test_a_lightning_module_under_fabric():
     assert not same(module.net, Net())
 
 
+@pytest.mark.slow
 def test_the_forms_of_lightning_1_9():
     class Lite(Fabric):
         def run(self, value):

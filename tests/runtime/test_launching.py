@@ -194,6 +194,7 @@ CLUSTERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", CLUSTERS)
 def test_ranks_that_a_scheduler_started(kind, monkeypatch):
     variables, devices, num_nodes = CLUSTERS[kind]
@@ -209,6 +210,7 @@ def test_ranks_that_a_scheduler_started(kind, monkeypatch):
     assert scheduled(variables | {"MASTER_PORT": str(find_free_network_port())}, job) == [[kind, [0, 1]]] * 2
 
 
+@pytest.mark.slow
 def test_the_programs_own_process_groups_are_used():
     def job():
         sums = []

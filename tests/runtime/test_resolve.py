@@ -171,6 +171,7 @@ def test_a_parallel_strategy_without_an_environment():
     assert strategy.distributed_sampler_kwargs == {"num_replicas": 1, "rank": 0}
 
 
+@pytest.mark.slow
 def test_slurm(monkeypatch):
     os.environ.update(SLURM_NTASKS="4", SLURM_NNODES="2", SLURM_JOB_ID="981234", SLURM_NODELIST="gpu[05-09,12],login")
     with pytest.raises(RuntimeError, match="--ntasks-per-node"):

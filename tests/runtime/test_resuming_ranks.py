@@ -153,6 +153,7 @@ def test_on_other_ranks_the_rest_of_the_epoch_sees_each_sample_once(on_ranks, be
     assert seen == Counter((epoch, index) for epoch in range(2) for index in range(SAMPLES))
 
 
+@pytest.mark.slow
 def test_on_fewer_ranks_the_epochs_metrics_keep_every_ranks_part():
     fit(3, "ddp_fork", callbacks=[saving_after([2])], max_steps=2)
     with pytest.warns(UserWarning, match="not bit for bit"):
@@ -186,6 +187,7 @@ def test_the_first_rank_may_save_alone(on_ranks, hook):
     on_ranks(run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failing", [[0], [1], [0, 1]])
 def test_saving_from_on_exception_never_hangs(failing, monkeypatch):
     def fail(trainer, *_):
@@ -227,6 +229,7 @@ class Signal(L.Callback):
     on_validation_batch_start = on_train_batch_start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rank", "stage", "batch", "to_launcher"),
     [(0, "train", 0, False), (1, "train", 5, False), (1, "validate", 0, False), (0, "train", 1, True)],
@@ -267,6 +270,7 @@ def test_sigterm_does_not_wait_for_a_long_validation(on_ranks, strategy, monkeyp
     assert first == second and first[0] < 10 and first[1] == 2
 
 
+@pytest.mark.slow
 def test_slurms_warning_saves_and_requeues(monkeypatch, tmp_path):
     Path("scontrol").write_text('#!/bin/sh\necho "$@" >> requests\n')
     Path("scontrol").chmod(0o755)

@@ -140,6 +140,7 @@ def test_a_sharded_run_resumes_on_two_ranks_and_on_one(on_ranks, kind):
     torch.testing.assert_close(weights(alone), whole)
 
 
+@pytest.mark.slow
 def test_the_caller_of_a_fork_gets_the_results():
     trainer = fit(module := Regressor(), 2, strategy="ddp_fork")
     fit(alone := Regressor())
@@ -201,6 +202,7 @@ def test_ranks_take_turns_at_skipping_with_buffers_and_sparse_gradients(on_ranks
     on_ranks(run)
 
 
+@pytest.mark.slow
 def test_an_error_is_shown_even_if_its_handler_gets_stuck(impatient, capfd):
     class Failing(Regressor):
         def training_step(self, batch, batch_idx):
@@ -213,6 +215,7 @@ def test_an_error_is_shown_even_if_its_handler_gets_stuck(impatient, capfd):
     assert "after it failed with AssertionError: the first error" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_unused_parameters_name_the_fix():
     module = Regressor()
     module.spare = nn.Linear(1, 1)

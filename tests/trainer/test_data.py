@@ -87,6 +87,7 @@ def test_a_stock_tensor_dataset_is_indexed_once_for_each_batch():
     assert (counts["aten::index_select"], counts["aten::stack"]) == (4, 0)
 
 
+@pytest.mark.slow
 def test_persistent_workers_end_with_the_run():
     data = [loader(num_workers=1, persistent_workers=True) for _ in range(2)]
     fitted(module(validation_step=lambda *_: None), *data)

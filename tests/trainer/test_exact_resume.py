@@ -91,6 +91,7 @@ LOADERS = {
     "persistent": lambda: DataLoader(Points(26), 4, shuffle=True, num_workers=2, persistent_workers=True),
     "stream_workers": lambda: DataLoader(Stream(26), 4, num_workers=2, persistent_workers=True),
 }
+FORKING = ("workers", "persistent", "stream_workers")
 
 
 class Model(L.LightningModule):
@@ -239,6 +240,7 @@ def interrupted(folder, model, flags, savers, stops, **more):
     return train(folder, model, flags, savers, **more)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:This run resumes")
 @pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("RESUME_SEEDS", 60))), 78, 106, 182, 310}))
 def test_random_settings_stopped_at_random_points(seed):
@@ -248,7 +250,7 @@ def test_random_settings_stopped_at_random_points(seed):
 
 
 @pytest.mark.filterwarnings("error:This run resumes")
-@pytest.mark.parametrize("data", LOADERS)
+@pytest.mark.parametrize("data", [pytest.param(it, marks=pytest.mark.slow) if it in FORKING else it for it in LOADERS])
 def test_every_checkpoint_of_a_run_leads_to_its_end(data):
     model, flags = {"data": data, "scheduler": "plateau"}, {"max_epochs": 3, "accumulate_grad_batches": 2}
     savers = [{"every_n_train_steps": 5, "save_top_k": -1}, {"filename": "end{epoch}", "save_top_k": -1}]
@@ -315,6 +317,7 @@ def test_lightning_19_programs(monkeypatch, model_class, calls):
     assert outcome("parts", *interrupted("parts", *settings, stops, model_class=model_class)) == expected
 
 
+@pytest.mark.slow
 def test_persistent_workers_that_outlive_a_reload():
     class Once(Model):
         def train_dataloader(self):
@@ -326,6 +329,7 @@ def test_persistent_workers_that_outlive_a_reload():
     assert outcome("parts", *interrupted("parts", *settings, [(22, "kill")], model_class=Once)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("calls", [19, 22, 37, 41])
 def test_persistent_validation_workers_go_on_with_their_random_numbers(calls):
     settings = {"data": "persistent"}, {"max_epochs": 3}, [{"save_last": True}]

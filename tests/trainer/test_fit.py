@@ -49,7 +49,7 @@ def by_hand(accumulate=1, clip=None, epochs=2, dtype=torch.float32, autocast=Non
         ({"precision": "bf16-true"}, {"dtype": torch.bfloat16}),
         ({"precision": "bf16-mixed"}, {"autocast": torch.bfloat16}),
     ],
-    ids=str,
+    ids=lambda options: ",".join(f"{name}={getattr(it, '__name__', it)}" for name, it in options.items()),
 )
 def test_weights_match_a_hand_written_loop(flags, settings, callbacks):
     fitted(model := Small(), callbacks=callbacks, **flags)

@@ -135,6 +135,7 @@ def test_a_helper_that_shares_an_old_hooks_name_is_not_called():
     assert model.calls == 2
 
 
+@pytest.mark.slow
 def test_a_2x_run_never_imports_the_legacy_package():
     program = """
 import sys, fulmen, small
@@ -146,6 +147,7 @@ assert not [name for name in sys.modules if name.startswith(("fulmen.legacy", "t
     subprocess.run([sys.executable, "-c", path + program], check=True)
 
 
+@pytest.mark.slow
 def test_the_gan_example():
     example = pathlib.Path(__file__).parents[2] / "examples/gan_19.py"
     command = [sys.executable, "-m", "fulmen", "run", "--dialect", "1.9", example, "--enable_progress_bar", "false"]
