@@ -2,40 +2,16 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
-
-import torch
 
 from fulmen.data.combined import CombinedLoader, CombinedPass
 from fulmen.data.samplers import epoch_samplers
+from fulmen.data.side_stream import SideStreamCopy
 from fulmen.data.stream import Stream, begin_pass, is_stateful
-from fulmen.utilities.apply_func import leaves, move_data_to_device
 from fulmen.utilities.seed import rng_state, set_rng_state
 
 Item = tuple[Any, int, int]  # batch, batch index, loader index
-
-
-class SideStreamCopy:
-    """Copies the next batch to a CUDA device while the current step computes."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.stream = device, torch.cuda.Stream(device)
-
-    def begin(self, batch: Any) -> Callable[[], Any]:
-        """Start the copy. Calling the result hands the batch to the current stream."""
-        with torch.cuda.stream(self.stream):
-            moved = move_data_to_device(batch, self.device)
-        copied = self.stream.record_event()
-
-        def finish() -> Any:
-            current = torch.cuda.current_stream(self.device)
-            current.wait_event(copied)
-            for tensor in leaves(moved):
-                tensor.record_stream(current)  # or the side stream could reuse the memory too soon
-            return moved
-
-        return finish
 
 
 class Feed:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from fulmen.callbacks import Checkpoint, EarlyStopping
 from fulmen.data.combined import CombinedLoader
-from fulmen.data.feed import ResumableFeed, SideStreamCopy
+from fulmen.data.feed import ResumableFeed
+from fulmen.data.side_stream import SideStreamCopy
 from fulmen.data.stream import carried_over
 from fulmen.trainer import preemption
 from fulmen.trainer.flags import check_maximum
@@ -201,9 +202,7 @@ class FitLoop(Loop):
             raise MisconfigurationException(
                 f"PL_INTER_BATCH_PARALLELISM=1 needs a CUDA device, not {device}. Unset it."
             )
-        # Workers have drawn their random numbers already, so fetching from them early changes nothing.
-        pinned = all(getattr(it, "pin_memory", False) and getattr(it, "num_workers", 0) for it in combined.flattened)
-        copies = device.type == "cuda" and (asked or pinned) and not own_fetching and not has_transfer_hooks(trainer)
+        copies = asked and not own_fetching and not has_transfer_hooks(trainer)
         looks_ahead = False if own_fetching else True if copies else None
         feed = ResumableFeed(combined, looks_ahead, trainer._replay_data)
         time_fetches(trainer, feed, "[_TrainingEpochLoop].train_dataloader_next")

@@ -1,0 +1,110 @@
+"""What each rank is doing, and what proves that two of them can never meet again."""
+
+import dataclasses
+import itertools
+import os
+from types import FrameType
+
+import torch
+
+import fulmen
+from fulmen._torch import collectives_issued
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = os.path.dirname(fulmen.__file__) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+_COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "reduce", "scatter")
+BACKWARD = "the gradient exchange of backward()"
+
+
+@dataclasses.dataclass
+class Record:
+    """How far one rank has come."""
+
+    rank: int
+    calls: int = 0  # our exchanges that it has entered
+    counts: dict[str, int] = dataclasses.field(default_factory=dict)  # torch's collectives since then, by group
+    waiting: str | None = None  # the tag of the exchange that it is in
+    meeting: str | None = None
+    blocked: str | None = None  # what it has been stuck in for a while
+    where: str = ""
+    left: bool = False
+    died: bool = False  # it left without a farewell, so nothing else in the record is known
+    error: str | None = None
+
+    def is_ahead_of(self, other: "Record") -> bool:
+        """Whether this rank has issued a collective that the other has not."""
+        return any(count > other.counts.get(group, count) for group, count in self.counts.items())
+
+    def waits_in_vain_for(self, other: "Record") -> bool:
+        """Whether this rank has begun something that the other has left without, or has passed by for an exchange.
+
+        That alone is no proof of a hang, as some backends also count messages between two ranks as collectives.
+        """
+        if self.waiting:
+            return other.left and other.calls == self.calls - 1 and not other.waiting
+        # Counts start from the last exchange, so they compare only between ranks that have finished the same one.
+        finished = other.calls - 1 if other.waiting else other.calls
+        is_held_up = other.left or (other.waiting and other.blocked)
+        return bool(is_held_up) and finished == self.calls and self.is_ahead_of(other)
+
+    def __str__(self) -> str:
+        doing = "has reached the end of the program" if self.left else f"waits in {self.blocked or self.waiting}"
+        cause = f", after it failed with {self.error}" if self.error else ""
+        return f"rank {self.rank} {doing}{self.where and ', at '}{self.where}{cause}"
+
+
+def collective_counts() -> dict[str, int]:
+    """The number of collectives issued so far in each process group, users' own included. Sends nothing."""
+    return {name: count for _, name, count in collectives_issued()}
+
+
+def users_line(frame: FrameType | None) -> str:
+    """The innermost line of a stack that belongs to the program, not to a library under it."""
+    while frame is not None:
+        file = frame.f_code.co_filename
+        standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+        if not standard and not file.startswith((_TORCH, _OURS, "<frozen")):
+            return f"{file}:{frame.f_lineno} in {frame.f_code.co_name}"
+        frame = frame.f_back
+    return ""
+
+
+def blocking_call(frame: FrameType | None) -> str | None:
+    """The collective that a stack waits for, if its innermost frames are torch's and look like one."""
+    while frame is not None and frame.f_code.co_filename.startswith(_TORCH):
+        file, name = frame.f_code.co_filename[len(_TORCH) :].replace(os.sep, "/"), frame.f_code.co_name
+        if file == "distributed/distributed_c10d.py":
+            return f"torch.distributed.{name}()" if name.startswith(_COLLECTIVES) else None
+        if file.startswith("autograd/") and "backward" in name:
+            return BACKWARD
+        if "distributed" in file:
+            return "a collective of a distributed module or tensor"
+        frame = frame.f_back
+    return None
+
+
+def find_disagreement(records: list[Record], world_size: int) -> list[Record]:
+    """Ranks that provably wait for each other, or nothing."""
+    held_up = [record for record in records if record.left or record.waiting]
+    for one, other in itertools.product([record for record in records if record.blocked], held_up):
+        if one.waits_in_vain_for(other):
+            return [one, other]
+    # If every rank is stuck in one of torch's collectives, two different ones at the same count prove it.
+    raw = [record for record in records if str(record.blocked).startswith("torch.")]
+    stuck = raw + [record for record in records if record.blocked == BACKWARD]
+    if len(stuck) == world_size and len({(record.calls, *record.counts) for record in records}) == 1:
+        for one, other in itertools.product(raw, stuck):
+            as_far = not one.is_ahead_of(other) if other.blocked == BACKWARD else one.counts == other.counts
+            if as_far and one.blocked != other.blocked:
+                return [one, other]
+    return []
+
+
+def describe_disagreement(lines: list[str]) -> str:
+    """The message for ranks that took different paths."""
+    listed = "".join(f"\n  {line}" for line in lines)
+    return (
+        f"The ranks disagree about their next collective, and would wait for ever:{listed}\n"
+        "Every rank must call the same collectives in the same order. Look for one under a condition on the rank."
+    )
