@@ -217,12 +217,19 @@ def modules_picked_by(policy: Any, root: Module) -> Any:
 # Files
 
 rebuild_tensor_subclass = torch._tensor._rebuild_from_type_v2  # what a pickle calls for a subclass of Tensor
+rebuild_converted_tensor = torch._utils._rebuild_device_tensor_from_cpu_tensor  # copies its first argument
+rebuild_quantized_tensor = torch._utils._rebuild_qtensor
 LAYOUT_LOADER = "_get_layout"  # the function in `torch.serialization` that a pickle calls for a tensor's layout
 
 
 def safe_globals() -> dict[str, Any]:
     """What `torch.load(weights_only=True)` may build, by import path, with what the user has allowed."""
     return _weights_only_unpickler._get_allowed_globals() | _weights_only_unpickler._get_user_allowed_globals()
+
+
+def user_safe_globals() -> list[Any]:
+    """What the program has passed to `torch.serialization.add_safe_globals`."""
+    return list(_weights_only_unpickler._get_user_allowed_globals().values())
 
 
 def python_3_name(module: str, name: str) -> tuple[str, str]:

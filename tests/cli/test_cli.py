@@ -10,8 +10,9 @@ import yaml
 
 import fulmen as L
 from fulmen.callbacks import EarlyStopping, LambdaCallback
-from fulmen.cli import LightningCLI, OptimizerCallable, SaveConfigCallback, config_files, instantiate_class
+from fulmen.cli import LightningCLI, OptimizerCallable, SaveConfigCallback, instantiate_class
 from fulmen.demos import BoringDataModule, BoringModel
+from fulmen.storage import limits
 from fulmen.utilities.exceptions import MisconfigurationException
 
 QUICK = {"max_steps": 2, "limit_val_batches": 1, "enable_progress_bar": False, "enable_model_summary": False}
@@ -135,12 +136,11 @@ def test_a_checkpoint_rebuilds_arguments_that_are_objects(subclass_mode):
     assert cli("validate", *choice, "--ckpt_path", path, subclass_mode_model=subclass_mode).model.hparams.width == 5
 
 
-def test_a_checkpoint_cannot_build_the_standard_librarys_classes():
-    call = {"class_path": "subprocess.Popen", "init_args": {"args": ["touch", "marker"]}}
-    hparams = {"settings": {"a": [call]}, "_instantiator": "lightning.pytorch.cli.instantiate_module"}
+def test_a_checkpoint_given_as_ckpt_path_names_only_known_classes():
+    hparams = {"activation": {"class_path": "torch.utils.collect_env.subprocess.Popen", "init_args": {"args": ["ls"]}}}
     torch.save({"hyper_parameters": hparams, "state_dict": {}}, "a.ckpt")
-    with pytest.raises(ValueError, match=r"subprocess\.Popen"):
-        Tuned.load_from_checkpoint("a.ckpt")
+    with pytest.raises(ValueError, match=r"subprocess\.Popen.*add_safe_globals"):
+        cli("validate", "--ckpt_path=a.ckpt")
 
 
 def test_a_module_built_inside_another_keeps_its_own_hyperparameters():
@@ -259,7 +259,7 @@ BAD = {
     "line 2": b"model:\n\tlr: 1\n",
     "model.rate": b"model:\n  rate: 1\n",
     "0,5": b"model:\n  lr: 0,5\n",
-    "1 MiB": b"#" * (config_files.MAX_BYTES + 1),
+    "1 MiB": b"#" * (limits.TEXT_BYTES + 1),
     "50 levels": b"model: " + b"[" * 500,
     "100,000 values": BOMB.encode(),
 }

@@ -160,8 +160,9 @@ def test_omegaconf_loads_without_resolving_anything():
     with pytest.raises(Exception):  # noqa: B017
         load("a.ckpt")
     save({"config": config}, "a.ckpt")
-    loaded = load("a.ckpt")["config"]
-    assert (loaded.b[1], loaded.c.d, calls) == (1, None, [])
+    with pytest.warns(UserWarning, match="stay text"):
+        loaded = load("a.ckpt")["config"]
+    assert (loaded.b[1], loaded.c.d, loaded.e[0], calls) == (1, None, "${note:}", [])
 
 
 @pytest.mark.parametrize(

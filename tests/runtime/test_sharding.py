@@ -199,6 +199,7 @@ def test_a_sharded_checkpoint_is_whole_or_refused(on_ranks):
 
     shard.write_bytes(intact)
     Path("run/.metadata").write_bytes(pickle.dumps(Call()))
+    Path("run/.checksums").unlink()
     with pytest.raises(DamagedCheckpointError, match="open"):
         fabric.load("run")
     assert not Path("marker").exists()

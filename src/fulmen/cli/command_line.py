@@ -1,5 +1,6 @@
 """`LightningCLI`: build the parser, parse, seed, build the objects, run the subcommand."""
 
+import contextlib
 import functools
 import importlib
 import inspect
@@ -14,6 +15,7 @@ import fulmen
 from fulmen.cli import instantiate
 from fulmen.cli.parser import AUTOMATIC, ArgsType, LightningArgumentParser, keeping_nulls, summary_of
 from fulmen.cli.save_config import SaveConfigCallback
+from fulmen.cli.untrusted import only_known_classes
 from fulmen.core.callback import Callback
 from fulmen.core.datamodule import LightningDataModule
 from fulmen.core.module import LightningModule
@@ -212,16 +214,18 @@ class LightningCLI:
         path = self._get(self.config, "ckpt_path")
         if not (path and os.path.isfile(path)):
             return
-        checkpoint = serialization.load(path, "meta", self._get(self.config, "weights_only"))
+        weights_only = self._get(self.config, "weights_only")
+        checkpoint = serialization.load(path, "meta", weights_only)
         saved = {k: value for k, value in checkpoint.get("hyper_parameters", {}).items() if k != "_instantiator"}
         if "_class_path" in saved:
             saved = {"class_path": saved.pop("_class_path"), "dict_kwargs": saved}
         elif self.subclass_mode_model and saved:
             saved = {"init_args": saved}
         if saved:
-            instantiate.refuse_standard_library(saved)
+            guard = only_known_classes(saved, [self.model_class or LightningModule], self.config)
             try:
-                self.config = self.parser.parse_object({self.subcommand: {"model": saved}}, self.config)
+                with contextlib.nullcontext() if serialization.is_trusted(weights_only) else guard:
+                    self.config = self.parser.parse_object({self.subcommand: {"model": saved}}, self.config)
             except SystemExit:
                 print(f"These are the model's hyperparameters in {path}.", file=sys.stderr)
                 raise

@@ -7,10 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fulmen.compat import finder
-
-MAX_BYTES = 2**20
-MAX_DEPTH = 50
-MAX_VALUES = 100_000  # with aliases expanded
+from fulmen.storage import limits
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -71,11 +68,13 @@ def _read(name: str, local_path: str | None, fetch: Any) -> str:
         data = fetch().encode()
     else:
         with open(local_path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise ConfigFileError(f"{name} is larger than {MAX_BYTES // 2**20} MiB, the limit for a config file.")
-    text = re.sub(r"\r\n?", "\n", _decode(name, data))
-    _check_shape(name, text)
+            data = file.read(limits.TEXT_BYTES + 1)
+    try:
+        limits.check_text_size(name, data)
+        text = re.sub(r"\r\n?", "\n", _decode(name, data))
+        limits.check_yaml(name, text)
+    except limits.TooLargeError as error:
+        raise ConfigFileError(str(error)) from None
     files_read[name] = _slip(name, text)
     if not any(map(finder.is_served, finder.ROOTS)):
         text = _LIGHTNING_CLASS.sub(r"\1fulmen.pytorch.", text)  # a config written for Lightning
@@ -97,29 +96,3 @@ def _decode(name: str, data: bytes) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigFileError(f"{name}, line {line}, is not UTF-8 text. Save the file as UTF-8.") from None
-
-
-def _check_shape(name: str, text: str) -> None:
-    """Walk the YAML events, which takes no recursion, and stop at the first one past a limit."""
-    import yaml
-
-    values = 0
-    anchors: dict[str | None, tuple[int, int]] = {}  # name: its values, its depth
-    opened: list[list[Any]] = [[None, 0, 0]]  # anchor, values before it, depth of its deepest child
-    with contextlib.suppress(yaml.YAMLError):  # the parser reports syntax, and the file may not be meant as YAML
-        for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
-            size, depth = int(isinstance(event, yaml.ScalarEvent)), 0
-            if isinstance(event, yaml.CollectionStartEvent):
-                opened.append([event.anchor, values, 0])
-                size = 1
-            elif isinstance(event, yaml.CollectionEndEvent):
-                anchor, before, below = opened.pop()
-                anchors[anchor] = values - before, (depth := below + 1)
-            elif isinstance(event, yaml.AliasEvent):
-                size, depth = anchors.get(event.anchor, (1, 0))
-            values += size
-            opened[-1][2] = max(opened[-1][2], depth)
-            if len(opened) - 1 + depth > MAX_DEPTH:
-                raise ConfigFileError(f"{name} nests deeper than {MAX_DEPTH} levels, the limit for a config file.")
-            if values > MAX_VALUES:
-                raise ConfigFileError(f"{name} holds more than {MAX_VALUES:,} values, the limit for a config file.")

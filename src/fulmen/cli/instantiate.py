@@ -1,5 +1,6 @@
 """From `{"class_path": ..., "init_args": ...}` to objects."""
 
+import contextlib
 import copy
 import importlib
 import sys
@@ -9,6 +10,7 @@ from typing import Any, TypeVar, Union
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
+from fulmen.cli.untrusted import only_known_classes
 from fulmen.core.hparams import given_hyperparameters
 from fulmen.utilities.imports import require
 
@@ -37,9 +39,8 @@ def instantiate_class(args: Any, init: dict[str, Any]) -> Any:
     return getattr(importlib.import_module(module), name)(*positional, **init.get("init_args", {}))
 
 
-def instantiate_module(class_type: type[T], config: dict[str, Any]) -> T:
-    """Rebuild a module or data module from the hyperparameters that it saved under the CLI."""
-    refuse_standard_library(config)
+def instantiate_module(class_type: type[T], config: dict[str, Any], *, trusted: bool = True) -> T:
+    """Rebuild a module or data module from its config. Unless `trusted`, that may name only known classes."""
     parser = require("jsonargparse", extra="cli").ArgumentParser(exit_on_error=False)
     arguments = {name: value for name, value in config.items() if name not in ("_class_path", "_instantiator")}
     if "_class_path" in config:
@@ -47,7 +48,8 @@ def instantiate_module(class_type: type[T], config: dict[str, Any]) -> T:
         arguments = {"class_path": config["_class_path"], "dict_kwargs": arguments}
     else:
         parser.add_class_arguments(class_type, "target", fail_untyped=False)
-    return instantiate(parser, parser.parse_object({"target": arguments}), [])["target"]
+    with contextlib.nullcontext() if trusted else only_known_classes(arguments, [class_type]):
+        return instantiate(parser, parser.parse_object({"target": arguments}), [])["target"]
 
 
 def instantiate(parser: Any, config: Any, instantiators: list[tuple[Any, type]]) -> Any:
@@ -92,14 +94,3 @@ class RecordingInstantiator:
         """A module given as an argument of another one is built through here too, and keeps its own arguments."""
         named = config.get("_class_path", cls.__name__).rpartition(".")[2]
         return named == cls.__name__ and kwargs.keys() <= config.keys()
-
-
-def refuse_standard_library(value: Any) -> None:
-    """No model is built from `subprocess` and its like, so a checkpoint that names them is up to something else."""
-    if isinstance(value, dict):
-        path = str(value.get("class_path", ""))
-        if path.partition(".")[0] in sys.stdlib_module_names:
-            raise ValueError(f"The checkpoint's hyperparameters ask to build {path}, which is refused as unsafe.")
-        value = list(value.values())
-    for item in value if isinstance(value, (list, tuple)) else ():
-        refuse_standard_library(item)

@@ -2,12 +2,13 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
-from fulmen.storage import files, serialization
+from fulmen.storage import files, serialization, shards
 from fulmen.storage.pickling import Unloaded
 
 _TENSORS_SHOWN = 20
@@ -15,7 +16,7 @@ _VALUE_WIDTH = 100
 
 
 def main(arguments: list[str]) -> int:
-    """Describe one file. The status is 1 if it is damaged or unreadable."""
+    """Describe one file or sharded folder. The status is 1 if it is damaged or unreadable."""
     parser = argparse.ArgumentParser(
         prog="fulmen inspect", description="Show what a checkpoint holds, without running code from it."
     )
@@ -24,18 +25,21 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     status = 0
     try:
-        if files.is_local(options.file) and files.is_dir(options.file):
-            raise OSError(f"{options.file!r} is a folder. Name a checkpoint file in it.")
-        checked = serialization.verify(options.file)
-        integrity = "intact (all checksums match)" if checked else "unknown (this old format has no checksums)"
+        folder = shards.find_folder(options.file)
+        if folder is None and files.is_local(options.file) and files.is_dir(options.file):
+            raise OSError(f"{options.file!r} is a folder, but no sharded checkpoint. Name a checkpoint in it.")
+        checked = shards.verify(folder)[1] if folder else serialization.verify(options.file)
+        integrity = "intact (all checksums match)" if checked else "unknown (it was saved without full checksums)"
     except serialization.DamagedCheckpointError as error:
         status, integrity = 1, f"DAMAGED. {error}"
     except (OSError, ImportError, ValueError) as error:
         print(f"fulmen inspect: {error}", file=sys.stderr)
         return 1
-    print(f"{'File':<11}{options.file}\n{'Integrity':<11}{integrity}")
+    print(f"{'File':<11}{options.file}\n{'Integrity':<11}{integrity if integrity.isprintable() else ascii(integrity)}")
     try:
-        checkpoint = serialization.load_outline(options.file)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # they are about loading, which this is not
+            checkpoint = shards.load_outline(folder) if folder else serialization.load_outline(options.file)
     except Exception as error:
         print(f"{'Contents':<11}unreadable" + ("" if status else f" ({error!r})"))
         return 1

@@ -1,5 +1,6 @@
 """Building a module or a data module from a checkpoint."""
 
+import functools
 import importlib
 import inspect
 import os
@@ -10,7 +11,7 @@ import torch
 
 from fulmen.dialect import current_dialect
 from fulmen.runtime.state import load_plain_state_dict
-from fulmen.storage import files, hparams_files, serialization, shards
+from fulmen.storage import hparams_files, serialization, shards
 from fulmen.utilities.apply_func import move_data_to_device
 from fulmen.utilities.overrides import is_overridden
 from fulmen.utilities.parsing import AttributeDict
@@ -49,21 +50,11 @@ def _read(path: Any, map_location: Any, weights_only: bool | None) -> dict[str, 
     return move_data_to_device(whole, map_location) if isinstance(map_location, (str, torch.device)) else whole
 
 
-def _read_hparams(path: Any) -> Any:
-    extension = str(path).rpartition(".")[2].lower()
-    if extension not in ("csv", "yml", "yaml"):
-        raise ValueError(f"hparams_file={str(path)!r} must end in .yaml, .yml or .csv.")
-    if not files.exists(path):
-        raise FileNotFoundError(f"hparams_file={str(path)!r} does not exist.")
-    read = hparams_files.load_hparams_from_tags_csv if extension == "csv" else hparams_files.load_hparams_from_yaml
-    return read(path)
-
-
 def _instantiator(path: str, trusted: bool) -> Callable[..., Any]:
     module, _, name = path.rpartition(".")
     if name == "instantiate_module" and module in ("lightning.pytorch.cli", "pytorch_lightning.cli", "fulmen.cli"):
-        module = "fulmen.cli"
-    elif not trusted:
+        return functools.partial(importlib.import_module("fulmen.cli").instantiate_module, trusted=trusted)
+    if not trusted:
         raise ValueError(f"The checkpoint asks to be built by {path}. If you trust it, pass `weights_only=False`.")
     return getattr(importlib.import_module(module), name)
 
@@ -76,6 +67,7 @@ def _construct(cls: Any, checkpoint: dict[str, Any], overrides: dict[str, Any], 
     saved.update(checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {}))
     kind = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_TYPE)
     saved = kind(saved) if isinstance(kind, type) else AttributeDict(saved) if kind else saved
+    saved = saved if trusted else hparams_files.disarmed(saved, "The checkpoint")  # text may have become a config
 
     parameters = inspect.signature(cls.__init__).parameters
     named = [name for name, it in parameters.items() if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)][1:]
@@ -104,11 +96,12 @@ def load_from_checkpoint(
     """An instance of a module or data module class, with its saved arguments and state."""
     onto_cpu = current_dialect().loads_onto_cpu
     checkpoint = _read(path, map_location or ("cpu" if onto_cpu else _present_devices), weights_only)
-    key = cls.CHECKPOINT_HYPER_PARAMS_KEY
+    key, trusted = cls.CHECKPOINT_HYPER_PARAMS_KEY, serialization.is_trusted(weights_only)
     if hparams_file is not None:
-        checkpoint[key] = {name: value for name, value in _read_hparams(hparams_file).items() if name != "on_gpu"}
+        given = hparams_files.read_hparams_file(hparams_file, trusted)
+        checkpoint[key] = {name: value for name, value in given.items() if name != "on_gpu"}
     checkpoint.setdefault(key, {}).update(overrides)
-    instance = _construct(cls, checkpoint, overrides, trusted=weights_only is False)
+    instance = _construct(cls, checkpoint, overrides, trusted)
 
     if not isinstance(instance, torch.nn.Module):
         if type(instance).__qualname__ in checkpoint:

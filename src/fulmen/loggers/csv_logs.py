@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import csv
 import io
+import numbers
 import os
 import time
 import weakref
@@ -20,13 +21,14 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 def _as_text(cell: str) -> str:
     """Put an apostrophe before what a spreadsheet would run as a formula; distinct cells stay distinct."""
-    return f"'{cell}" if cell.lstrip("'").startswith(_FORMULA_STARTS) else cell
+    return f"'{cell}" if cell.lstrip("' \n").startswith(_FORMULA_STARTS) else cell
 
 
 def _cell(value: Any) -> Any:
     if type(value) in (float, int):
         return value
-    return _as_text(value) if isinstance(value, str) else to_python(value)
+    value = to_python(value)
+    return value if value is None or isinstance(value, numbers.Number) else _as_text(str(value))
 
 
 def _encode(rows: Iterable[Iterable[Any]]) -> bytes:

@@ -4,17 +4,15 @@ import contextlib
 import os
 import re
 import shutil
-import socket
-import time
 import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
+from fulmen.storage import processes
+
 AnyPath = str | os.PathLike[str]
 
-_HOST = f"{zlib.crc32(socket.gethostname().encode()):08x}"
 _TEMPORARY_NAME = re.compile(r"\.fulmen-([0-9a-f]{8})-(\d{1,9})-[0-9a-f]+\.tmp")
-_ABANDONED_AFTER_SECONDS = 3600
 # An upload to these becomes visible only when it is committed, and a rename there is a copy.
 _OBJECT_STORES = ("s3://", "s3a://", "gs://", "gcs://")
 _writes_until_sweep: dict[str, int] = {}
@@ -93,7 +91,14 @@ def modified(path: AnyPath) -> float:
     """Return when `path` was last written, in seconds since the epoch."""
     if is_local(path):
         return os.path.getmtime(local_path(path))
+    if is_dir(path):  # object stores keep no time for a folder
+        return max((modified(f"{path}/{name}") for name in listdir(path)), default=0.0)
     return get_filesystem(path).modified(str(path)).timestamp()
+
+
+def size(path: AnyPath) -> int:
+    """Return a file's length in bytes."""
+    return os.path.getsize(local_path(path)) if is_local(path) else get_filesystem(path).size(str(path)) or 0
 
 
 def open_file(path: AnyPath, mode: str = "rb", **kwargs: Any) -> IO[Any]:
@@ -128,8 +133,9 @@ def _write_local(path: str) -> Iterator[IO[bytes]]:
         with open(path, "wb") as file:
             yield file
         return
-    with _temporary_beside(path) as temporary:
+    with temporary_beside(path) as temporary:
         with open(temporary, "xb") as file:
+            processes.lock(file)
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -139,7 +145,7 @@ def _write_local(path: str) -> Iterator[IO[bytes]]:
 
 def _write_remote(path: str) -> Iterator[IO[bytes]]:
     filesystem = get_filesystem(path)
-    with _temporary_beside(path) as temporary:
+    with temporary_beside(path) as temporary:
         with filesystem.open(temporary, "wb") as file:
             yield file
         if re.search(r"[*?[]", temporary):  # `mv` would read it as a pattern
@@ -171,10 +177,11 @@ def sync_folder(folder: AnyPath) -> None:
 
 
 @contextlib.contextmanager
-def _temporary_beside(path: str) -> Iterator[str]:
+def temporary_beside(path: str) -> Iterator[str]:
+    """Give a free name beside `path`, which says who is writing. What is under it is removed if the block fails."""
     folder = os.path.dirname(path) or "."
     _sweep(folder)
-    temporary = f"{folder}/.fulmen-{_HOST}-{os.getpid()}-{os.urandom(4).hex()}.tmp"
+    temporary = f"{folder}/.fulmen-{_host_mark(processes.host())}-{os.getpid()}-{os.urandom(4).hex()}.tmp"
     try:
         yield temporary
     except BaseException:
@@ -194,14 +201,21 @@ def _sweep(folder: str) -> None:
             _writes_until_sweep[folder] = len(names) // 100
         for match in filter(None, map(_TEMPORARY_NAME.fullmatch, names)):
             path = f"{folder}/{match[0]}"
-            if _is_dead(match[1], int(match[2])) or time.time() - modified(path) > _ABANDONED_AFTER_SECONDS:
+            # A file's age proves nothing, as a job can be suspended for days. The lock speaks for a writer in another
+            # container, whose process this one cannot see.
+            is_gone = match[1] == _host_mark(processes.host()) and not processes.exists(int(match[2]))
+            if is_gone and not (is_local(path) and processes.is_locked(local_path(path))):
                 remove(path)
 
 
-def _is_dead(host: str, pid: int) -> bool:
-    if host == _HOST and os.name == "posix":
-        try:
-            os.kill(pid, 0)
-        except OSError as error:
-            return isinstance(error, ProcessLookupError)
-    return False
+def clear_temporaries(folder: AnyPath, host: str, pid: int) -> None:
+    """Remove what one writer left in a folder. The caller knows that it is dead, which no other host can see."""
+    for match in filter(None, map(_TEMPORARY_NAME.fullmatch, listdir(folder))):
+        path = f"{folder}/{match[0]}"
+        is_its = (match[1], int(match[2])) == (_host_mark(host), pid)
+        if is_its and not (is_local(path) and processes.is_locked(local_path(path))):
+            remove(path)
+
+
+def _host_mark(host: str) -> str:
+    return f"{zlib.crc32(host.encode()):08x}"

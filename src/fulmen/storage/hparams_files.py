@@ -6,16 +6,18 @@ import csv
 import enum
 import functools
 import io
+import numbers
 import os
 import pathlib
 import re
 import sys
+import warnings
 from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
 
 from fulmen.compat import paths
-from fulmen.storage import files
+from fulmen.storage import files, interpolations, known, limits
 from fulmen.storage.files import AnyPath
 from fulmen.utilities.imports import is_installed
 from fulmen.utilities.parsing import AttributeDict
@@ -24,6 +26,10 @@ from fulmen.utilities.rank_zero import rank_zero_warn
 # YAML 1.1 reads `1e-3` as text. People who type it mean the number.
 _EXPONENT_FLOAT = ("tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789")
 _PYTHON_TAG = "tag:yaml.org,2002:python/"
+_SEPARATORS = ",;\t"
+_VALUE_COLUMN = re.compile(r"v|(.*[ _])?(val(ue)?|setting)s?", re.IGNORECASE)
+_DECIMAL_COMMA = re.compile(r"[-+]?[\d.]+,\d+([eE][-+]?\d+)?")
+_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def save_hparams_to_yaml(config_yaml: AnyPath, hparams: Any, use_omegaconf: bool = True) -> None:
@@ -46,15 +52,49 @@ def save_hparams_to_yaml(config_yaml: AnyPath, hparams: Any, use_omegaconf: bool
 
 def load_hparams_from_yaml(config_yaml: AnyPath, use_omegaconf: bool = True) -> dict[str, Any]:
     """Read hyperparameters from YAML: as a `DictConfig` if `use_omegaconf` and OmegaConf is installed."""
-    import yaml
-
     if not files.exists(config_yaml):
         rank_zero_warn(f"There is no hyperparameter file at {str(config_yaml)!r}.", category=RuntimeWarning)
         return {}
-    with files.open_file(config_yaml) as file:
-        hparams = yaml.load(file, _loader()) or {}
+    return _read_yaml(config_yaml, use_omegaconf, trusted=True)
+
+
+def read_hparams_file(path: AnyPath, trusted: bool) -> Mapping[str, Any]:
+    """Read a YAML or CSV file. Unless `trusted`, it may name only a model's parts, and calls no OmegaConf resolver."""
+    extension = str(path).rpartition(".")[2].lower()
+    if extension not in ("csv", "yml", "yaml"):
+        raise ValueError(f"hparams_file={str(path)!r} must end in .yaml, .yml or .csv.")
+    if not files.exists(path):
+        raise FileNotFoundError(f"hparams_file={str(path)!r} does not exist.")
+    hparams = load_hparams_from_tags_csv(path) if extension == "csv" else _read_yaml(path, True, trusted)
+    return hparams if trusted else disarmed(hparams, repr(str(path)))
+
+
+def disarmed(hparams: Any, name: str) -> Any:
+    """Hyperparameters that are safe to read: if they are an OmegaConf config, its resolver calls have become text."""
+    if type(hparams).__module__.startswith("omegaconf."):
+        try:
+            interpolations.disarm(list(interpolations.nodes_of(hparams)), limits.Allowance(0), name)
+        except limits.TooLargeError as error:
+            raise limits.TooLargeError(f"{name} {error}.") from None
+    return hparams
+
+
+def _read_yaml(path: AnyPath, use_omegaconf: bool, trusted: bool) -> dict[str, Any]:
+    import yaml
+
+    name = repr(str(path))
+    with files.open_file(path) as file:
+        data = file.read()
+    # A logger writes whatever a module was given, such as a vocabulary, so only the growth of a file is limited.
+    limits.check_yaml(name, data, limits.TEXT_VALUES + len(data))
+    stream = io.BytesIO(data)
+    stream.name = str(path)  # for PyYAML's messages
+    try:
+        hparams = yaml.load(stream, _loader(trusted)) or {}
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:  # as in `!!int x`
+        raise ValueError(f"{name} holds a value that cannot be read: {error}") from error
     if not isinstance(hparams, dict):
-        raise ValueError(f"{str(config_yaml)!r} should hold `name: value` lines, not a {type(hparams).__name__}.")
+        raise ValueError(f"{name} should hold `name: value` lines, not a {type(hparams).__name__}.")
     if use_omegaconf and is_installed("omegaconf"):
         import omegaconf
 
@@ -67,7 +107,7 @@ def save_hparams_to_tags_csv(tags_csv: AnyPath, hparams: Any) -> None:
     """Write hyperparameters as `key,value` rows in an existing folder."""
     _require_folder(tags_csv)
     text = io.StringIO(newline="")
-    csv.writer(text).writerows([("key", "value"), *_as_mapping(hparams).items()])
+    csv.writer(text).writerows([("key", "value"), *(map(_as_cell, row) for row in _as_mapping(hparams).items())])
     with files.atomic_write(tags_csv) as file:
         file.write(text.getvalue().encode())
 
@@ -77,19 +117,79 @@ def load_hparams_from_tags_csv(tags_csv: AnyPath) -> dict[str, Any]:
     if not files.exists(tags_csv):
         rank_zero_warn(f"There is no hyperparameter file at {str(tags_csv)!r}.", category=RuntimeWarning)
         return {}
-    with files.open_file(tags_csv, "r", encoding="utf-8-sig", newline="") as file:
-        rows = [row for row in csv.reader(file) if any(row)]
-    for row in rows:
+    name, rows = repr(str(tags_csv)), _csv_rows(tags_csv)
+    if rows and not _VALUE_COLUMN.fullmatch(rows[0][1][1]):
+        if isinstance(_from_cell(rows[0][1][1]), str):
+            raise ValueError(
+                f"{name} begins with {rows[0][1]}, which may be a header or a value. Begin with `key,value`."
+            )
+        rows.insert(0, rows[0])  # no header has a number or a truth value in it
+    hparams = {}
+    for line, (key, cell) in rows[1:]:
+        key = parse_literal(key) if key.startswith(("'", '"')) else key
+        if key in hparams:
+            raise ValueError(f"{name}, line {line}, sets {key!r} a second time. Remove one of the rows.")
+        hparams[key] = _from_cell(cell)
+    return hparams
+
+
+def _csv_rows(path: AnyPath) -> list[tuple[int, list[str]]]:
+    """The rows that are not empty, as two cells each, with their line numbers."""
+    name = repr(str(path))
+    try:
+        with files.open_file(path, "r", encoding="utf-8-sig", newline="") as file:
+            text = file.read()
+        separator = next((character for character in text if character in _SEPARATORS), ",")
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=True)
+        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+    except UnicodeDecodeError:
+        raise ValueError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
+    except csv.Error as error:
+        raise ValueError(f"{name}, line {reader.line_num}, is not CSV: {error}.") from None
+    rows = [(line, row) for line, row in rows if any(row)]
+    # A title or Excel's `sep=;` may stand above a header, and the table need not begin in the first column.
+    for index, (_, row) in enumerate(rows[:10]):
+        names = [cell.lower() for cell in row]
+        if {"key", "value"} <= set(names) and all(sum(map(bool, above)) == 1 for _, above in rows[:index]):
+            columns = names.index("key"), names.index("value")
+            rows = [(line, _only(row, columns, len(names))) for line, row in rows[index:]]
+            break
+    for line, row in rows:
         if len(row) < 2 or any(row[2:]):
-            raise ValueError(f"{str(tags_csv)!r} should have two comma-separated columns, but holds the row {row}.")
-    return {row[0]: parse_literal(row[1]) for row in rows[1:]}
+            raise ValueError(f"{name} should have two columns, a key and a value, but line {line} holds {row}.")
+        if separator != "," and _DECIMAL_COMMA.fullmatch(row[1]):
+            raise ValueError(
+                f"{name}, line {line}: {row[1]!r} may be one number or two. Write a number with a decimal point and no"
+                " other separator, and a pair in parentheses."
+            )
+    return [(line, row[:2]) for line, row in rows]
+
+
+def _only(row: list[str], columns: tuple[int, int], width: int) -> list[str]:
+    """The cells in these columns, and any past the header's width, which an unquoted separator must have made."""
+    return [row[column] for column in columns if column < len(row)] + row[width:]
+
+
+def _as_cell(value: Any) -> Any:
+    """Text is quoted, as Python would, if a spreadsheet would run it or if it would be read back as something else."""
+    if value is None or isinstance(value, numbers.Number):
+        return value
+    text = str(value)
+    is_misread = isinstance(value, str) and _from_cell(text.strip()) != text
+    return repr(text) if is_misread or text.lstrip().startswith(_FORMULA_STARTS) else text
+
+
+def _from_cell(cell: str) -> Any:
+    return {"true": True, "false": False}.get(cell.lower(), parse_literal(cell))  # spreadsheets write TRUE and FALSE
 
 
 def parse_literal(val: str) -> Any:
     """Return the Python literal that `val` spells, or else `val` itself."""
     try:
-        return ast.literal_eval(val)
-    except (ValueError, SyntaxError):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the compiler comments on text such as a Windows path
+            return ast.literal_eval(val)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):  # the last two mean deep nesting
         return val
 
 
@@ -127,7 +227,7 @@ def _dumper(resolve_configs: bool) -> Any:
 
 
 @functools.cache
-def _loader() -> Any:
+def _loader(trusted: bool) -> Any:
     """PyYAML's loader that calls nothing, taught the few objects that hyperparameter files ordinarily hold."""
     import yaml
 
@@ -142,6 +242,16 @@ def _loader() -> Any:
                 return AttributeDict(self.construct_mapping(node, deep=True).get("dictitems", {}))
             return self.construct_undefined(node)
 
+        def construct_known(self, suffix: str, node: Any) -> Any:
+            found = known.already_imported(*suffix.rpartition(".")[::2])
+            if not known.is_model_part(found):
+                raise ValueError(
+                    f"{suffix} is not imported or is no known part of a model. {known.how_to_allow(suffix)}"
+                )
+            return found
+
     Loader.add_implicit_resolver(*_EXPONENT_FLOAT)
     Loader.add_multi_constructor(f"{_PYTHON_TAG}object", Loader.construct_ordinary)
+    if not trusted:
+        Loader.add_multi_constructor(f"{_PYTHON_TAG}name:", Loader.construct_known)
     return Loader

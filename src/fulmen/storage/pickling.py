@@ -4,19 +4,25 @@ import collections
 import enum
 import importlib
 import io
+import math
 import os
 import pickle
+import re
 import sys
 import types
 from collections.abc import Callable
 from typing import IO, Any, ClassVar
 
+import torch
+
 from fulmen import _torch
 from fulmen.compat import paths
+from fulmen.storage import interpolations, known
+from fulmen.storage.limits import Allowance
 from fulmen.utilities.parsing import AttributeDict
 
 _PATH_CLASSES = "Path PosixPath WindowsPath PurePath PurePosixPath PureWindowsPath"
-# Whatever a file passes to these, they only build a value.
+# These only build a value. `_is_usual_call` and the file's allowance bound its size.
 _ORDINARY = {
     "_collections": "deque",
     "argparse": "Namespace",
@@ -84,19 +90,31 @@ class TrustingUnpickler(pickle.Unpickler):
 class SafeUnpickler(pickle._Unpickler):
     """Reads what `torch.load(weights_only=True)` reads, and ordinary values too.
 
-    A file may call only listed constructors, and may change only the objects that those calls returned.
+    A file may call only listed constructors, may change only the objects that those calls returned, and may expand
+    only as far as its `allowance`.
     """
 
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(_STOCK)
     stack: list[Any]
     metastack: list[list[Any]]
     pop_mark: Callable[[], list[Any]]
+    read: Callable[[int], bytes]
+
+    # Set by `for_file`, since torch.load builds the unpickler itself.
+    allowance: Allowance
+    name: str
+
+    @classmethod
+    def for_file(cls, name: str, allowance: Allowance) -> Any:
+        return type(cls.__name__, (cls,), {"name": name, "allowance": allowance})
 
     def __init__(self, file: IO[bytes], **kwargs: Any) -> None:
         super().__init__(file, **kwargs)
         self._trusted = _torch.safe_globals()
+        self._users = set(map(id, _torch.user_safe_globals()))
         self._callable: dict[int, Any] = {}
         self._built: dict[int, Any] = {}
+        self._storages: set[Any] = set()
         self._unloaded: list[Unloaded] = []
         self._config_states: list[tuple[Any, dict[str, Any]]] = []
 
@@ -113,6 +131,8 @@ class SafeUnpickler(pickle._Unpickler):
         # OmegaConf containers get their contents last, because reading from one can call a registered resolver.
         for node, state in self._config_states:
             vars(node).update(state, _flags_cache=None)
+        self.allowance.spend_on(result)
+        interpolations.disarm([node for node, _ in self._config_states], self.allowance, f"The checkpoint {self.name}")
         return result
 
     def find_class(self, module: str, name: str) -> Any:
@@ -139,26 +159,45 @@ class SafeUnpickler(pickle._Unpickler):
                 return None
         if name in _RETIRED and paths.split(module):
             return _RETIRED[name]
-        found = _lightning_global(module, name) or _already_imported(module, name)
+        found = _lightning_global(module, name) or known.already_imported(module, name)
         is_enum = isinstance(found, enum.EnumMeta) and len(found.__members__) > 0
         return found if is_enum or found is AttributeDict or any(found is x for x in self._trusted.values()) else None
 
-    def _call(self, function: Any, arguments: Any, *, only_new: bool) -> Any:
+    def _objection(self, function: Any, arguments: Any) -> str | None:
+        """What speaks against a call, if anything. Its arguments are paid for."""
         if isinstance(function, Unloaded):
-            return self.refuse(function)
-        if id(function) not in self._callable or type(arguments) is not tuple:
-            return self.refuse(f"a call of a {type(function).__name__} object")
+            return function
+        if id(function) not in self._callable or type(arguments) is not tuple or not callable(function):
+            return f"a call of a {type(function).__name__} object"
+        if unloaded := [argument for argument in arguments if isinstance(argument, Unloaded)]:
+            return unloaded[0]
+        is_users = id(function) in self._users
+        loops = isinstance(function, type) and function is not torch.nn.Parameter and not is_users
+        self.allowance.spend_on(arguments, iterated=loops)
+        if function is _torch.rebuild_converted_tensor:
+            self.allowance.spend(
+                arguments[0].nbytes - min(arguments[0].nbytes, arguments[0].untyped_storage().nbytes())
+            )
+        if function is _torch.rebuild_quantized_tensor:
+            self.allowance.spend(math.prod(map(abs, arguments[2])))
+        # These two call their first argument.
+        if function in (_torch.rebuild_tensor_subclass, collections.defaultdict) and arguments:
+            inner = arguments[0]
+            if isinstance(inner, enum.EnumMeta) or any(inner is it for it in _NEEDS_CHECKS):
+                return f"an indirect call of {inner}"
+            if function is _torch.rebuild_tensor_subclass:
+                return self._objection(inner, arguments[2])
+        if function is _enum_member_by_name and not isinstance(arguments[0], enum.EnumMeta):
+            return "builtins.getattr"
+        is_usual = is_users or isinstance(function, enum.EnumMeta) or _is_usual_call(function, arguments)
+        return None if is_usual else f"an unusual call of {function.__name__}"
+
+    def _call(self, function: Any, arguments: Any, *, only_new: bool) -> Any:
+        if (objection := self._objection(function, arguments)) is not None:
+            return self.refuse(objection)
         if isinstance(function, enum.EnumMeta):
             member = _enum_member(function, *arguments)
             return self.refuse(f"a value that {function.__name__} has no member for") if member is None else member
-        if unloaded := [argument for argument in arguments if isinstance(argument, Unloaded)]:
-            return self.refuse(unloaded[0])
-        # These call their first argument.
-        calls_back = function in (_torch.rebuild_tensor_subclass, collections.defaultdict) and arguments
-        if calls_back and (isinstance(arguments[0], enum.EnumMeta) or arguments[0] in _NEEDS_CHECKS):
-            return self.refuse(f"an indirect call of {arguments[0]}")
-        if function is _enum_member_by_name and not isinstance(arguments[0], enum.EnumMeta):
-            return self.refuse("builtins.getattr")
         built = function.__new__(function, *arguments) if only_new else function(*arguments)
         if id(built) not in self._callable and not isinstance(built, enum.Enum):
             self._built[id(built)] = built
@@ -183,18 +222,31 @@ class SafeUnpickler(pickle._Unpickler):
         elif package == "omegaconf" and type(state) is not dict:
             self.refuse(f"a change to a {type(self.stack.pop()).__name__} object")
         else:
-            _STOCK[pickle.BUILD[0]](self)
+            self.allowance.spend_on(state)
+            if type(target) is torch.Tensor:  # as torch before 0.4 wrote them
+                target.set_(*self.stack.pop())
+            else:
+                _STOCK[pickle.BUILD[0]](self)
 
     def load_binpersid(self) -> None:
         key = self.stack[-1]
         if type(key) is not tuple or key[0] not in ("storage", b"storage"):
             raise RefusedError("a whole pickled module")
+        self.allowance.spend_on(key)
+        if key[2] not in self._storages:  # the format before torch 1.6 allocates whatever size the file claims
+            self._storages.add(key[2])
+            self.allowance.spend(abs(key[4]) * getattr(key[1], "dtype", torch.uint8).itemsize)
         _STOCK[pickle.BINPERSID[0]](self)
 
     def load_items(self, opcode: bytes, count: int | None) -> None:
         """Add the top `count` values, or all since the last mark, to the container beneath them."""
         target = self.metastack[-1][-1] if count is None else self.stack[-count - 1]
         if isinstance(target, (dict, list, set, collections.deque)):
+            if isinstance(target, (dict, set)):
+                added = self.stack if count is None else self.stack[-count:]
+                self._pay_for_hashing(added[::2] if isinstance(target, dict) else added)
+            elif opcode in (pickle.SETITEM, pickle.SETITEMS):  # assigning to a slice would copy the value
+                raise RefusedError("an assignment into a list")
             _STOCK[opcode[0]](self)
             return
         self.refuse(f"a change to a {type(target).__name__} object")
@@ -202,6 +254,20 @@ class SafeUnpickler(pickle._Unpickler):
             self.pop_mark()
         else:
             del self.stack[-count:]
+
+    def _pay_for_hashing(self, keys: list[Any]) -> None:
+        for key in keys:
+            if type(key) is not str:
+                self.allowance.spend_on(key)
+
+    def load_hashed(self, opcode: bytes) -> None:
+        """Make a dict or a frozenset of the values since the last mark."""
+        self._pay_for_hashing(self.stack[::2] if opcode == pickle.DICT else self.stack)
+        _STOCK[opcode[0]](self)
+
+    def load_bytearray(self) -> None:
+        """The stock method allocates the stated length before it reads."""
+        self.stack.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))
 
     def load_unusual(self) -> None:
         raise RefusedError("a pickle instruction that torch.save does not write")
@@ -215,6 +281,9 @@ class SafeUnpickler(pickle._Unpickler):
     dispatch[pickle.APPENDS[0]] = lambda self: self.load_items(pickle.APPENDS, None)
     dispatch[pickle.SETITEMS[0]] = lambda self: self.load_items(pickle.SETITEMS, None)
     dispatch[pickle.ADDITEMS[0]] = lambda self: self.load_items(pickle.ADDITEMS, None)
+    dispatch[pickle.DICT[0]] = lambda self: self.load_hashed(pickle.DICT)
+    dispatch[pickle.FROZENSET[0]] = lambda self: self.load_hashed(pickle.FROZENSET)
+    dispatch[pickle.BYTEARRAY8[0]] = load_bytearray
     dispatch.update(
         dict.fromkeys(
             pickle.INST + pickle.OBJ + pickle.NEWOBJ_EX + pickle.PERSID + pickle.EXT1 + pickle.EXT2 + pickle.EXT4,
@@ -228,6 +297,13 @@ class SkippingUnpickler(SafeUnpickler):
 
     def refuse(self, what: str) -> Unloaded:
         return Unloaded(what)
+
+    def _call(self, function: Any, arguments: Any, *, only_new: bool) -> Any:
+        if function is not _torch.rebuild_quantized_tensor:
+            return super()._call(function, arguments, only_new=only_new)
+        # The meta device has no quantized tensors, so integers of the same width stand in.
+        dtype = torch.int32 if arguments[0].dtype is torch.qint32 else torch.int8
+        return torch.empty(arguments[2], dtype=dtype, device="meta")
 
 
 def as_pickle_module(unpickler: type = TrustingUnpickler) -> Any:
@@ -248,12 +324,24 @@ def _lightning_global(module: str, name: str) -> Any:
     return _RETIRED.get(name) if row is None else row.load()
 
 
-def _already_imported(module: str, name: str) -> Any:
-    """Look a name up in plain dictionaries only: an import, or a module's `__getattr__`, would run code."""
-    found = sys.modules.get(module)
-    for part in name.split("."):
-        found = vars(found).get(part) if isinstance(found, (type, types.ModuleType)) else None
-    return found
+def _is_usual_call(function: Any, arguments: tuple[Any, ...]) -> bool:
+    """Whether pickle itself would write this call. With other arguments, a few bytes could ask for any size."""
+    package = str(function.__module__).partition(".")[0]
+    first = arguments[0] if arguments else None
+    if function in (bool, dict, float, int, list, str, tuple) or package == "typing":
+        return not arguments  # files only name these, as the factory of a defaultdict for instance
+    if function in (bytes, bytearray):
+        return first is None or (type(first) in (bytes, str) and arguments[1:] in ((), ("latin-1",), ("latin1",)))
+    if package == "_codecs":
+        return arguments[1:] == ("latin1",)
+    if package == "fractions":
+        return all(type(it) is int or (type(it) is str and re.fullmatch(r"-?\d+(/\d+)?", it)) for it in arguments)
+    if package == "numpy":
+        return function.__name__ == "dtype" and type(first) is str and bool(re.fullmatch(r"[a-zA-Z]\d{0,7}", first))
+    if package == "omegaconf":
+        return not arguments
+    allocates = package == "torch" and isinstance(function, type) and function.__name__.endswith(("Tensor", "Storage"))
+    return not (allocates and arguments)
 
 
 def _enum_member(cls: Any, value: Any) -> Any:
@@ -277,6 +365,8 @@ def _empty_array(*_: Any) -> Any:
 
 def _numpy_scalar(dtype: Any, data: bytes) -> Any:
     numpy = importlib.import_module("numpy")
+    if not isinstance(dtype, numpy.dtype):
+        raise RefusedError("a NumPy scalar without a dtype")
     return numpy.frombuffer(data, dtype)[0] if data else dtype.type()
 
 
@@ -285,7 +375,10 @@ def _is_plain_numpy_state(target: Any, state: Any) -> bool:
     numpy = sys.modules["numpy"]
     if isinstance(target, numpy.dtype):
         return not target.isbuiltin and type(state) is tuple and state[2:8] == target.__reduce__()[2][2:8]
-    return type(target) is numpy.ndarray and type(state) is tuple and target.size == 0
+    if type(target) is not numpy.ndarray or type(state) is not tuple or target.size:
+        return False
+    shape, _, _, data = state[-4:]
+    return all(type(it) is int for it in shape) and math.prod(shape) <= len(data)
 
 
 _STAND_INS: dict[str, Any] = {

@@ -1,12 +1,13 @@
 """Checkpoint files: written whole or not at all, checked when read, and read without running code from them."""
 
 import contextlib
-import io
+import errno
 import os
 import pickle
 import re
 import shutil
 import tempfile
+import types
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ import torch
 from fulmen import _torch
 from fulmen.storage import files, pickling
 from fulmen.storage.files import AnyPath
+from fulmen.storage.limits import Allowance, TooLargeError
 
 FORMAT_VERSION = 1  # of `checkpoint["fulmen"]`
 _CHUNK_BYTES = 4 * 2**20
@@ -45,33 +47,59 @@ def load(path_or_url: AnyPath | IO[bytes], map_location: Any = None, weights_onl
     No code from the file runs unless `weights_only` is False, or is None with `TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1`.
     """
     name = _name_of(path_or_url)
-    trusted = weights_only is False or (weights_only is None and _is_set("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"))
+    trusted = is_trusted(weights_only)
     with _open(path_or_url) as file:
-        is_zip = _verify(file, name)
-        try:
-            checkpoint = _read(file, map_location, trusted)
-        except pickling.RefusedError as refusal:
-            raise pickle.UnpicklingError(_explain(name, refusal)) from None
-        except (RuntimeError, EOFError) as error:
-            if isinstance(error, EOFError) or any(x in str(error) for x in ("PytorchStreamReader", "unexpected EOF")):
-                raise _damaged(name, error if is_zip else "it ends early") from error
-            raise
+        _verify(file, name, limited=not trusted)
+        with naming_errors(name, runs_code=trusted):
+            checkpoint = _read(file, name, map_location, trusted)
     if isinstance(checkpoint, dict):
         check_format(checkpoint, name)
         _name_callback_keys(checkpoint.get("callbacks"))
     return checkpoint
 
 
+def is_trusted(weights_only: bool | None) -> bool:
+    """Whether the user has said that this load may run code from the file."""
+    return weights_only is False or (weights_only is None and _is_set("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"))
+
+
 def verify(path: AnyPath | IO[bytes]) -> bool:
-    """Raise `DamagedCheckpointError` unless the file is intact. Return False if its format has no checksums."""
+    """Raise `DamagedCheckpointError` if the file is damaged. Return whether checksums covered all that it holds."""
     with _open(path) as file:
         return _verify(file, _name_of(path))
 
 
-def load_outline(path: AnyPath) -> Any:
+def load_outline(path: AnyPath | IO[bytes]) -> Any:
     """Read a file's structure, unverified: tensors have shapes but no data, and unknown objects are left as names."""
-    with _open(path) as file:
-        return _read_with(pickling.SkippingUnpickler, file, "meta")
+    with _open(path) as file, naming_errors(_name_of(path)):
+        return _read_with(pickling.SkippingUnpickler, file, _name_of(path), "meta")
+
+
+def check_expansion(file: IO[bytes]) -> None:
+    """Raise if a default load would refuse this file, without reading its tensors."""
+    with naming_errors(_name_of(file)):
+        _read_with(pickling.SafeUnpickler, file, _name_of(file), "meta")
+
+
+@contextlib.contextmanager
+def naming_errors(name: str, runs_code: bool = False) -> Iterator[None]:
+    """Have errors in unpickling name the file. With `runs_code`, those of the file's own classes pass unchanged."""
+    try:
+        yield
+    except pickling.RefusedError as refusal:
+        raise pickle.UnpicklingError(_explain(name, refusal)) from None
+    except TooLargeError as error:
+        raise _too_large(name, error) from None
+    except Exception as error:
+        if isinstance(error, EOFError) or "unexpected EOF" in str(error):
+            raise _damaged(name, "it ends early") from error
+        seeks_outside = isinstance(error, OSError) and error.errno == errno.EINVAL
+        if seeks_outside or (isinstance(error, RuntimeError) and "PytorchStreamReader" in str(error)):
+            raise _damaged(name, error) from error
+        if runs_code or isinstance(error, (OSError, Warning)) or _is_set("TORCH_FORCE_WEIGHTS_ONLY_LOAD"):
+            raise
+        kind = type(error) if isinstance(error, (MemoryError, RuntimeError)) else pickle.UnpicklingError
+        raise kind(f"The checkpoint {name} could not be read: {error!s:.500}") from error
 
 
 def check_format(checkpoint: dict[str, Any], name: str) -> None:
@@ -138,7 +166,7 @@ def _download(url: str) -> str:
     return path
 
 
-def _verify(file: IO[bytes], name: str) -> bool:
+def _verify(file: IO[bytes], name: str, limited: bool = True) -> bool:
     start = file.tell()
     head = file.read(32)
     is_zip = head.startswith(_ZIP_MAGIC)
@@ -146,49 +174,65 @@ def _verify(file: IO[bytes], name: str) -> bool:
         lfs = head.startswith(b"version https://git-lfs")
         reason = "it is a Git LFS pointer; run `git lfs pull`" if lfs else "it does not start like a PyTorch file"
         raise _damaged(name, reason if head else "it is empty")
-    if is_zip:
-        try:
-            _check_members(file)
-        except Exception as error:  # a flipped bit in the zip's directory can raise nearly anything
-            raise _damaged(name, "it is cut short" if "not a zip" in str(error) else error) from error
+    try:
+        is_checked = is_zip and _check_members(file, Allowance(file.seek(0, os.SEEK_END)) if limited else None)
+    except TooLargeError as error:
+        raise _too_large(name, error) from None
+    except Exception as error:  # a flipped bit in the zip's directory can raise nearly anything
+        raise _damaged(name, "it is cut short" if "not a zip" in str(error) else error) from error
     file.seek(start)
-    return is_zip
+    return is_checked
 
 
-def _check_members(file: IO[bytes]) -> None:
+def _check_members(file: IO[bytes], allowance: Allowance | None) -> bool:
+    """Return whether every member has a checksum. They are 0 under `torch.serialization.set_crc32_options(False)`."""
     with zipfile.ZipFile(file) as archive:
-        for member in archive.infolist():
+        members = archive.infolist()
+        for member in members:
             if member.external_attr & _ZIP_FOLDER_FLAG and member.file_size:  # torch would not read its bytes
                 raise zipfile.BadZipFile(f"{member.filename} is marked as a folder")
-            if member.CRC:  # zero under torch.serialization.set_crc32_options(False)
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise zipfile.BadZipFile(f"{member.filename} is compressed in a way that torch cannot read")
+            if member.compress_type == zipfile.ZIP_STORED and member.file_size != member.compress_size:
+                raise zipfile.BadZipFile(f"{member.filename} has two different sizes")
+            if allowance is not None:
+                allowance.spend(member.file_size)
+            if member.CRC:
                 with archive.open(member) as data:
                     while data.read(_CHUNK_BYTES):
                         pass
+        return all(member.CRC or not member.file_size for member in members)
 
 
-def _read(file: IO[bytes], map_location: Any, trusted: bool) -> Any:
+def _read(file: IO[bytes], name: str, map_location: Any, trusted: bool) -> Any:
     if _is_set("TORCH_FORCE_WEIGHTS_ONLY_LOAD"):
         return torch.load(file, map_location, weights_only=True, mmap=False)
     if trusted:
         return torch.load(file, map_location, pickling.as_pickle_module(), weights_only=False, mmap=False)
-    start = file.tell()
-    with contextlib.suppress(pickle.UnpicklingError):  # most files need no more than torch's own reader
-        return torch.load(file, map_location, weights_only=True, mmap=False)
-    file.seek(start)
-    return _read_with(pickling.SafeUnpickler, file, map_location)
+    return _read_with(pickling.SafeUnpickler, file, name, map_location)
 
 
-def _read_with(unpickler: type, file: IO[bytes], map_location: Any) -> Any:
+def _read_with(unpickler: type[pickling.SafeUnpickler], file: IO[bytes], name: str, map_location: Any) -> Any:
     # Given its own unpickler, torch.load would also open TorchScript and tar archives, which bypass that unpickler.
-    start = file.tell()
-    records = _torch.archive_records(file)
+    start, size = file.tell(), file.seek(0, os.SEEK_END)
+    file.seek(start)
+    records, source = _torch.archive_records(file), file
     if records is None:
-        file = io.BytesIO(file.read())  # torch tries tar only on real files
+        source = _without_descriptor(file, size)  # torch tries tar only on real files
     elif "constants.pkl" in records:
         raise pickling.RefusedError("TorchScript code")
-    else:
-        file.seek(start)
-    return torch.load(file, map_location, pickling.as_pickle_module(unpickler), weights_only=False, mmap=False)
+    file.seek(start)
+    reader = pickling.as_pickle_module(unpickler.for_file(name, Allowance(size)))
+    return torch.load(source, map_location, reader, weights_only=False, mmap=False)
+
+
+def _without_descriptor(file: Any, size: int) -> Any:
+    def read(count: int = -1) -> bytes:
+        return file.read(min(count, size))  # a real file first allocates all that is asked for
+
+    return types.SimpleNamespace(
+        read=read, **{it: getattr(file, it) for it in ("readline", "readinto", "seek", "tell")}
+    )
 
 
 def _name_callback_keys(states: Any) -> None:
@@ -207,6 +251,10 @@ def _explain(name: str, refusal: pickling.RefusedError) -> str:
         f"The checkpoint {name} holds {what}, and loading that could run code. If you trust the file, {allow}"
         "pass `weights_only=False` (or set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1)."
     )
+
+
+def _too_large(name: str, error: TooLargeError) -> TooLargeError:
+    return TooLargeError(f"The checkpoint {name} {error}. If you trust the file, pass `weights_only=False`.")
 
 
 def _damaged(name: str, reason: object) -> DamagedCheckpointError:

@@ -4,11 +4,12 @@ import contextlib
 import dataclasses
 import enum
 import io
+import json
+import math
 import os
-import pickle
 import posixpath
-import time
 import warnings
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -16,13 +17,15 @@ import torch
 from torch import Tensor
 
 from fulmen._torch import LAYOUT_LOADER, fsspec_checkpoint_reader, is_dtensor
-from fulmen.storage import files, serialization
+from fulmen.storage import files, known, pickling, serialization
+from fulmen.storage.limits import Allowance
 from fulmen.storage.serialization import DamagedCheckpointError
 from fulmen.utilities.apply_func import apply_to_collection, leaves
 from fulmen.utilities.types import PathLike
 
-_REST, _INDEX = "meta.pt", ".metadata"
-_ABANDONED_SECONDS = 3600
+_REST, _INDEX, _CHECKSUMS = "meta.pt", ".metadata", ".checksums"
+_CHUNK_BYTES = 4 * 2**20
+_RECORDS = ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
 
 Exchange = Callable[[Any, str], list[Any]]
 
@@ -81,34 +84,41 @@ def save(checkpoint: dict[str, Any], path: PathLike, rank: int, exchange: Exchan
     """Write on every rank into a folder beside `path`, which takes that name only once it is whole."""
     import torch.distributed.checkpoint as dcp
 
-    partial, replaced = _beside(str(path), "partial"), _beside(str(path), "replaced")
-    if rank == 0:
-        _clear_abandoned(partial)
-    partial = exchange(partial, "a sharded save")[0]
-    rest, tensors = _split(checkpoint)
-    with _plain_errors(OSError, f"The checkpoint {path} could not be written"):
-        # Buffers differ between the ranks, and the first one's count, as they do in a single file.
-        dcp.save(tensors or {}, checkpoint_id=partial, planner=dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True))
-    if rank == 0:
-        serialization.save(rest, f"{partial}/{_REST}")
-        if files.exists(path):
+    replaced = _beside(str(path), "replaced")
+    with contextlib.ExitStack() as stack:
+        if rank == 0:
+            files.makedirs(posixpath.dirname(replaced))
+            files.remove(_beside(str(path), "partial"))  # where the first release wrote
+        partial = stack.enter_context(files.temporary_beside(replaced)) if rank == 0 else None
+        partial = exchange(partial, "a sharded save")[0]
+        rest, tensors = _split(checkpoint)
+        with _plain_errors(OSError, f"The checkpoint {path} could not be written"):
+            # Buffers differ between the ranks, and the first one's count, as they do in a single file.
+            planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+            dcp.save(tensors or {}, checkpoint_id=partial, planner=planner)
+        if rank == 0:
+            serialization.save(rest, f"{partial}/{_REST}")
+        mine = [name for name in files.listdir(partial) if name.startswith(f"__{rank}_")]
+        mine += [_INDEX, _REST] if rank == 0 else []
+        sums = exchange({name: _checksum(f"{partial}/{name}") for name in mine}, "the checksums of a sharded save")
+        if rank == 0:
+            with files.atomic_write(f"{partial}/{_CHECKSUMS}") as file:
+                merged = {name: value for part in sums for name, value in part.items()}
+                file.write(json.dumps(merged, separators=(",", ":")).encode())
+            if files.exists(path):
+                files.remove(replaced)
+                _rename(str(path), replaced)
+            _rename(partial, str(path))
             files.remove(replaced)
-            _rename(str(path), replaced)
-        _rename(partial, str(path))
-        files.remove(replaced)
     exchange(None, "the end of a sharded save")
 
 
-def _clear_abandoned(partial: str) -> None:
-    parent = posixpath.dirname(partial) or "."
-    files.makedirs(parent)
-    files.remove(partial)
-    for name in files.listdir(parent):
-        if name.startswith(".") and name.endswith(".partial") and files.is_local(parent):
-            other = f"{parent}/{name}"
-            times = [files.modified(other), *(files.modified(f"{other}/{part}") for part in files.listdir(other))]
-            if time.time() - max(times) > _ABANDONED_SECONDS:
-                files.remove(other)
+def _checksum(path: str) -> int:
+    value = 0
+    with files.open_file(path) as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            value = zlib.crc32(chunk, value)
+    return value
 
 
 def _rename(old: str, new: str) -> None:
@@ -119,32 +129,59 @@ def _rename(old: str, new: str) -> None:
         files.get_filesystem(old).mv(old, new, recursive=True)
 
 
-class _IndexUnpickler(pickle.Unpickler):
+class _IndexUnpickler(pickling.SafeUnpickler):
     """torch keeps the index of a folder as a pickle. This reads the records that belong in one, and runs nothing."""
 
-    def find_class(self, module: str, name: str) -> Any:
-        module = module.replace("pathlib._local", "pathlib")
-        records = ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
-        if module in (*records, "torch", "torch.serialization", "pathlib") and "." not in name:
-            found = super().find_class(module, name)
-            is_record = module in records and (dataclasses.is_dataclass(found) or isinstance(found, enum.EnumMeta))
-            if is_record or isinstance(found, torch.dtype) or name in ("Size", LAYOUT_LOADER):
-                return found
-            if name.endswith("Path"):
-                return lambda *parts: "/".join(parts)
-        raise pickle.UnpicklingError(f"it names {module}.{name}, which has no place there")
+    def _find(self, module: str, name: str) -> Any:
+        found = known.already_imported(module, name)
+        if module in _RECORDS and getattr(found, "__module__", None) in _RECORDS:
+            return found if dataclasses.is_dataclass(found) or isinstance(found, enum.EnumMeta) else None
+        belongs = module == "pathlib" or isinstance(found, torch.dtype) or name in ("Size", LAYOUT_LOADER)
+        return super()._find(module, name) if belongs else None
 
 
-def open_lazily(
-    path: PathLike, weights_only: bool | None, rank: int = 0, world_size: int = 1, exchange: Exchange | None = None
-) -> dict[str, Any]:
-    """Verify a folder, sharing the work among the ranks, and read all but its tensors: `read` gets those."""
-    folder, problem = str(path), None
+def _read_index(folder: str) -> Any:
+    import torch.distributed.checkpoint  # noqa: F401  (the unpickler imports nothing itself)
+
+    with files.open_file(f"{folder}/{_INDEX}") as file:
+        data = file.read()
+    with serialization.naming_errors(f"{folder}/{_INDEX}"):
+        return _IndexUnpickler.for_file(_INDEX, Allowance(len(data)))(io.BytesIO(data)).load()
+
+
+def _check_files(folder: str, rank: int, world_size: int) -> bool:
+    """Compare this rank's share of the files with their checksums. The first release and Lightning wrote none."""
+    if not files.exists(f"{folder}/{_CHECKSUMS}"):
+        return False
+    with files.open_file(f"{folder}/{_CHECKSUMS}") as file:
+        sums = json.load(file)
+    for name in sorted({*sums, _INDEX, _REST})[rank::world_size]:
+        if sums.get(name) != _checksum(f"{folder}/{posixpath.basename(name)}"):
+            raise ValueError(f"{name} does not match its checksum")
+    return True
+
+
+def _check_parts(folder: str, index: Any, rank: int, world_size: int) -> None:
+    """Check that the tensors are as large as the index says, and that torch can safely read this rank's share."""
+    allowance = Allowance(sum(files.size(f"{folder}/{name}") for name in files.listdir(folder)))
+    allowance.spend(sum(abs(part.length) for part in index.storage_data.values()))
+    for name, entry in index.state_dict_metadata.items():
+        allowance.spend(abs(math.prod(entry.size)) * entry.properties.dtype.itemsize if hasattr(entry, "size") else 0)
+        allowance.spend(sum(8 * abs(key) for key in index.planner_data[name] if isinstance(key, int)))  # see `_place`
+    for place, part in list(index.storage_data.items())[rank::world_size]:
+        stored = _stored_bytes(folder, part)
+        serialization.verify(stored)
+        if hasattr(index.state_dict_metadata[place.fqn], "size"):  # torch's own reader, which gets these, has no limits
+            serialization.check_expansion(stored)
+
+
+def verify(path: PathLike, rank: int = 0, world_size: int = 1, exchange: Exchange | None = None) -> tuple[Any, bool]:
+    """Check a folder, sharing the work among the ranks. Returns its index, and whether checksums covered every byte."""
+    folder, index, is_checked, problem = str(path), None, False, None
     try:
-        with files.open_file(f"{folder}/{_INDEX}") as file:
-            index = _IndexUnpickler(file).load()
-        for part in list(index.storage_data.values())[rank::world_size]:
-            serialization.verify(_stored_bytes(folder, part))
+        is_checked = _check_files(folder, rank, world_size)
+        index = _read_index(folder)
+        _check_parts(folder, index, rank, world_size)
         if not files.exists(f"{folder}/{_REST}"):
             problem = f"it has no {_REST}"
     except Exception as error:
@@ -152,7 +189,24 @@ def open_lazily(
     problems = [problem] if exchange is None else exchange(problem, "a sharded load")
     if problem := next(filter(None, problems), None):
         raise DamagedCheckpointError(f"The sharded checkpoint {folder} is damaged or incomplete ({problem}).")
+    return index, is_checked
 
+
+def load_outline(path: PathLike) -> dict[str, Any]:
+    """A folder's structure, unverified, as `serialization.load_outline` gives a file's."""
+    checkpoint, index = serialization.load_outline(f"{path}/{_REST}"), _read_index(str(path))
+    for name, entry in index.state_dict_metadata.items():
+        keys = index.planner_data[name]
+        if hasattr(entry, "size") and all(isinstance(key, str) for key in keys):
+            _place(checkpoint, keys, torch.empty(entry.size, dtype=entry.properties.dtype, device="meta"))
+    return checkpoint
+
+
+def open_lazily(
+    path: PathLike, weights_only: bool | None, rank: int = 0, world_size: int = 1, exchange: Exchange | None = None
+) -> dict[str, Any]:
+    """Verify a folder and read all but its tensors: `read` gets those."""
+    folder, (index, _) = str(path), verify(path, rank, world_size, exchange)
     checkpoint = serialization.load(f"{folder}/{_REST}", "cpu", weights_only)
     stored_at = {place.fqn: part for place, part in index.storage_data.items()}
     for name, entry in index.state_dict_metadata.items():
@@ -178,8 +232,8 @@ def _place(container: Any, keys: tuple[Any, ...], value: Any) -> None:
     """Put a value at a path of keys, which torch has turned into strings, making containers as needed."""
     key = keys[0]
     if isinstance(container, list):
+        container.extend([None] * (key + 1 - len(container)) if isinstance(key, int) else ())
         key = int(key)
-        container.extend([None] * (key + 1 - len(container)))
     else:
         key = int(key) if key not in container and key.isdigit() and int(key) in container else key
         container.setdefault(key, None)
