@@ -8,8 +8,9 @@ from typing import Any
 
 # Each old module, and the modules that hold its names today. All paths are below `fulmen`.
 HOMES = {
-    "core.metric_sync": ["metrics.sync"],
-    "core.metrics": ["metrics.store"],
+    "core.metric_sync": ["metrics.sync", "metrics.objects"],
+    "core.metrics": ["metrics.store", "metrics.objects"],
+    "data.host": [],
     "runtime.checkpoint_io": ["storage.checkpoint_io"],
     "runtime.control": ["runtime.ranks.control"],
     "runtime.flags": ["runtime.ranks.flags"],
@@ -28,15 +29,18 @@ HOMES = {
     "trainer.optimization": ["trainer.step.train_step"],
     "trainer.position": ["trainer.resuming.position"],
     "trainer.prediction": ["trainer.loops.prediction"],
-    "trainer.reports": ["metrics.reports"],
+    "trainer.reports": ["metrics.reports", "trainer.hyperparameters"],
     "trainer.resume": ["trainer.resuming.resume"],
     "trainer.sources": ["trainer.loops.sources"],
+    "trainer.stock": [],
     "utilities.dialect": ["dialect"],
     "utilities.files": ["storage.files"],
     "utilities.hparams_files": ["storage.hparams_files"],
     "utilities.optimizers": ["_torch"],
     "utilities.pickling": ["storage.pickling"],
 }
+# Classes that a pickled Trainer names, by their old module: the old name, and today's.
+RENAMED = {"trainer.optimization": {"Optimization": "TrainStep"}}
 
 
 class _Finder:
@@ -50,9 +54,11 @@ class _Finder:
         """A plain module will do."""
 
     def exec_module(self, module: ModuleType) -> None:
-        for home in HOMES[module.__name__.removeprefix("fulmen.")]:
+        old = module.__name__.removeprefix("fulmen.")
+        for home in HOMES[old]:
             names = vars(importlib.import_module(f"fulmen.{home}"))
             vars(module).update({name: value for name, value in names.items() if not name.startswith("__")})
+        vars(module).update({name: getattr(module, new) for name, new in RENAMED.get(old, {}).items()})
 
 
 def serve_old_paths() -> None:

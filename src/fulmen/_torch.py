@@ -6,7 +6,7 @@ It imports none of torch's slow modules until a function needs one.
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import IO, Any
 
 import torch
@@ -176,7 +176,12 @@ def before_each_pass(callback: Callable[[], None]) -> None:
 
 def is_dtensor(value: Any) -> bool:
     """Whether this is a tensor spread over ranks. There are none until torch's (slow) module is imported."""
-    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+    return has_dtensor((value,))
+
+
+def has_dtensor(values: Iterable[Any]) -> bool:
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return kind is not None and any(issubclass(it, kind) for it in set(map(type, values)))
 
 
 def default_store() -> Any:

@@ -12,7 +12,12 @@ class Dialect:
 
     name: str = "2"
     lightning_version: str = "2.6.6"
-    legacy_api: bool = False  # 1.9's constructor signatures, and its hooks without a notice
+
+    # Signatures
+    old_constructors: bool = False  # the Trainer's and ModelCheckpoint's arguments have 1.9's order and defaults
+    old_hooks: bool = False  # a hook that could be of either version is 1.9's, and 1.9's hooks bring no notice
+    loads_on_instances: bool = False  # `load_from_checkpoint` may be called on a module, not only on its class
+    cli_has_tune: bool = False
 
     # Hardware
     default_to_cpu: bool = False
@@ -22,6 +27,7 @@ class Dialect:
     short_precision_names: bool = False
     autocast_cache: bool = False
     shard_users_sampler: bool = False
+    syncs_weights_for_evaluation: bool = True  # under DDP, validate, test and predict begin with rank 0's weights
 
     # Order of events
     monitors_run_last: bool = True  # checkpointing and early stopping follow the module's on_train_epoch_end
@@ -41,9 +47,11 @@ class Dialect:
     logs_dicts: bool = False
     running_loss: bool = False
     lenient_seed: bool = False
+    sanity_check_is_evaluating: bool = True
 
     # Callbacks and the Tuner
     learning_rates_are_metrics: bool = True  # LearningRateMonitor also fills callback_metrics
+    evaluation_logs_by_batch: bool = True  # in evaluation, monitors count batches rather than optimizer steps
     swa_renews_in_one_step: bool = True  # the batch norm epoch counts as one optimizer step
     rewinds_pruned_weights: bool = True  # 1.9 rewinds a copy that the next forward pass overwrites
     trials_validate_first: bool = False
@@ -54,6 +62,10 @@ class Dialect:
     # Checkpoints
     always_rewrites_last: bool = False
     reuses_newest_name: bool = True  # without a monitor; 1.9 counts a version up instead
+    waits_for_monitored_value: bool = True  # a save that is due in a step is put off until validation has logged it
+    keeps_resumed_file: bool = True  # ModelCheckpoint does not delete another run's file that this one began from
+    restores_callbacks_for_evaluation: bool = True
+    cli_config_in_checkpoints: bool = True
     loads_onto_cpu: bool = False
     nested_loop_state: bool = False
 

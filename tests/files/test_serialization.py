@@ -246,7 +246,7 @@ def test_our_classes_are_written_under_lightnings_paths():
 
 def test_a_newer_format_is_refused():
     save({"fulmen": {"format": serialization.FORMAT_VERSION + 1}}, "a.ckpt")
-    with pytest.raises(RuntimeError, match=r"a\.ckpt.*format version 2.*Upgrade"):
+    with pytest.raises(RuntimeError, match=rf"a\.ckpt.*format version {serialization.FORMAT_VERSION + 1}.*Upgrade"):
         load("a.ckpt")
 
 

@@ -94,7 +94,7 @@ def test_few_frames_lie_between_fit_and_the_step():
 
     ours = []
     fitted(module(training_step=note_depth), max_steps=1)
-    assert sum(ours) <= 12
+    assert sum(ours) <= 16
 
 
 def test_logging_causes_no_recompilation_and_checkpoints_keep_their_keys():

@@ -10,6 +10,7 @@ from fulmen.loggers.logger import add_prefix
 from fulmen.runtime.accelerators import get_cpu_stats
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.imports import require
+from fulmen.utilities.overrides import ignores_batch
 
 if TYPE_CHECKING:
     from fulmen.core.module import LightningModule
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 
 def _reporter(hook: str, index_position: int) -> Any:
+    @ignores_batch
     def report(self: DeviceStatsMonitor, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         if logs_are_due(trainer, kwargs["batch_idx"] if "batch_idx" in kwargs else args[index_position]):
             self._get_and_log_device_stats(trainer, hook)
@@ -56,4 +58,4 @@ class DeviceStatsMonitor(Callback):
             stats |= get_cpu_stats()
         for logger in trainer.loggers if stats else ():
             named = add_prefix(stats, f"{type(self).__qualname__}.{key}", logger.group_separator)
-            logger.log_metrics(named, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
+            logger.log_metrics(named, step=trainer.progress.logger_step)

@@ -159,14 +159,15 @@ class EarlyStopping(Callback):
         self.stopping_reason = EarlyStoppingReason(state_dict.get("stopping_reason", 0))
         self.stopping_reason_message = state_dict.get("stopping_reason_message")
 
-    def _limits(self, trainer: Trainer) -> list[Any]:
-        return [self._given_patience, trainer.max_epochs, trainer.max_steps]
+    def _limits(self, trainer: Trainer) -> dict[str, Any]:
+        return {"patience": self._given_patience, "max_epochs": trainer.max_epochs, "max_steps": trainer.max_steps}
 
-    def _exact_state(self, trainer: Trainer) -> Any:
+    def _exact_state(self, trainer: Trainer) -> dict[str, Any]:
+        """If this has stopped the run, the limits under which it did. Resumed under the same, it stays stopped."""
         stopped = trainer.should_stop and self.stopping_reason is not EarlyStoppingReason.NOT_STOPPED
-        return self._limits(trainer) if stopped else None
+        return {"stopped_under": self._limits(trainer) if stopped else None}
 
-    def _resume_exactly(self, trainer: Trainer, state: Any) -> None:
-        if state == self._limits(trainer):
+    def _resume_exactly(self, trainer: Trainer, state: dict[str, Any]) -> None:
+        if state["stopped_under"] == self._limits(trainer):
             trainer.should_stop = True
             rank_zero_info("This run had stopped early. To train it further, change `max_epochs` or `max_steps`.")

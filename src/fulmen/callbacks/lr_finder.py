@@ -84,7 +84,7 @@ class _Recorder(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if (batch_idx + 1) % trainer.accumulate_grad_batches:
+        if not trainer.fit_loop.epoch_loop.train_step.window.is_full():
             return
         loss = outputs.get("loss") if isinstance(outputs, dict) else None
         smoothed, steps = math.nan, len(self.found.results["lr"]) + 1

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 def logs_are_due(trainer: Trainer, batch_idx: int = 0) -> bool:
     """Whether `log_every_n_steps` falls on the running batch. Training counts steps, evaluation counts batches."""
-    counts_steps = trainer.training or trainer.dialect.legacy_api
-    done = trainer.fit_loop.epoch_loop._batches_that_stepped if counts_steps else batch_idx
+    counts_steps = trainer.training or not trainer.dialect.evaluation_logs_by_batch
+    done = trainer.progress.logger_step if counts_steps else batch_idx
     every = trainer.log_every_n_steps
     return every > 0 and ((done + 1) % every == 0 or trainer.should_stop)
 
@@ -61,7 +61,7 @@ class LearningRateMonitor(Callback):
     def _log(self, trainer: Trainer, interval: str) -> None:
         if stats := self._extract_stats(trainer, "any" if self.logging_interval else interval):
             for logger in trainer.loggers:
-                logger.log_metrics(stats, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
+                logger.log_metrics(stats, step=trainer.progress.logger_step)
 
     def _groups(self, trainer: Trainer) -> Iterator[tuple[str, dict[str, Any], str | None]]:
         """Each parameter group with its name and its scheduler's interval, once per scheduler."""

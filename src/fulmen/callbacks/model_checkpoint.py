@@ -20,6 +20,7 @@ from fulmen.core.callback import Callback
 from fulmen.dialect import current_dialect
 from fulmen.storage import files
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
+from fulmen.utilities.overrides import ignores_batch
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def _in_dialects_order(init: Init) -> Init:
 
     @functools.wraps(init)
     def constructor(self: Any, *args: Any, **kwargs: Any) -> None:
-        shifted = len(args) > 6 and current_dialect().legacy_api
+        shifted = len(args) > 6 and current_dialect().old_constructors
         init(self, *((*args[:6], False, *args[6:]) if shifted else args), **kwargs)
 
     return cast(Init, constructor)
@@ -45,6 +46,10 @@ def _in_dialects_order(init: Init) -> Init:
 
 class Checkpoint(Callback):
     """The base of callbacks that save checkpoints. They run after all the others."""
+
+    def _saves_after_batches(self) -> bool:
+        """Whether our own `on_train_batch_end` may save. One that a user wrote is always taken to."""
+        return False
 
 
 class ModelCheckpoint(Checkpoint):
@@ -127,6 +132,7 @@ class ModelCheckpoint(Checkpoint):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._last_time_checked = time.monotonic()
 
+    @ignores_batch
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
@@ -137,11 +143,14 @@ class ModelCheckpoint(Checkpoint):
             return
         candidates = self._monitor_candidates(trainer)
         waits = self.monitor is not None and (self.monitor not in candidates or self._fresh_value_follows(trainer))
-        if waits and not trainer.dialect.legacy_api:
+        if waits and trainer.dialect.waits_for_monitored_value:
             self._defer_save_until_validation = True
         elif not self._should_skip_saving_checkpoint(trainer):
             self._save_topk_checkpoint(trainer, candidates)
             self._save_last_checkpoint(trainer, candidates)
+
+    def _saves_after_batches(self) -> bool:
+        return bool(self._every_n_train_steps) or self._train_time_interval is not None
 
     def _time_is_up(self, trainer: Trainer) -> bool:
         assert self._train_time_interval is not None
@@ -203,7 +212,7 @@ class ModelCheckpoint(Checkpoint):
         if self._save_on_train_epoch_end is not None:
             return self._save_on_train_epoch_end
         # A rank with no share of the validation data still takes part in it.
-        validates = sum(trainer.num_val_batches) or trainer.fit_loop.epoch_loop.val_loop._has_run
+        validates = sum(trainer.num_val_batches) or trainer.fit_loop.epoch_loop.val_loop.has_run
         once_per_epoch = trainer.val_check_interval == 1.0 or not validates
         return once_per_epoch and trainer.check_val_every_n_epoch == 1
 
@@ -224,7 +233,7 @@ class ModelCheckpoint(Checkpoint):
             return
         if self.monitor not in monitor_candidates:
             message = describe_missing_monitor("ModelCheckpoint", self.monitor, monitor_candidates)
-            if trainer.fit_loop.epoch_loop.val_loop._has_run:
+            if trainer.fit_loop.epoch_loop.val_loop.has_run:
                 raise MisconfigurationException(message)
             rank_zero_warn(message)
         self._save_monitor_checkpoint(trainer, monitor_candidates)
@@ -319,7 +328,8 @@ class ModelCheckpoint(Checkpoint):
         if (
             resumed
             and path == os.path.realpath(resumed)
-            and not (self._owns_resumed_file or trainer.dialect.legacy_api)
+            and trainer.dialect.keeps_resumed_file
+            and not self._owns_resumed_file
         ):
             return False
         return path.startswith(os.path.join(os.path.abspath(self.dirpath), ""))
@@ -399,21 +409,29 @@ class ModelCheckpoint(Checkpoint):
             rank_zero_warn(f"The best checkpoints so far are in {state_dict['dirpath']}. {self.dirpath} ranks its own.")
 
     def _exact_state(self, trainer: Trainer) -> dict[str, Any]:
-        names = ("dirpath", "_last_global_step_saved", "_last_checkpoint_saved", "_displaced", "current_score")
-        return {name: getattr(self, name) for name in (*names, "_defer_save_until_validation")}
+        """What an exact resume needs on top of Lightning's `state_dict`."""
+        return {
+            "folder": self.dirpath,
+            "step_saved": self._last_global_step_saved,
+            "path_saved": self._last_checkpoint_saved,
+            "path_displaced": self._displaced,
+            "current_score": self.current_score,
+            "waits_for_validation": self._defer_save_until_validation,
+        }
 
     def _resume_exactly(self, trainer: Trainer, state: dict[str, Any]) -> None:
-        """Take over from the run that saved, and finish what it was doing when it did."""
-        self._defer_save_until_validation = state["_defer_save_until_validation"]
-        self._last_global_step_saved = state["_last_global_step_saved"]
-        if state["dirpath"] != self.dirpath:
+        """Take over from the run that saved. It may have died before it deleted the old file or renewed "last"."""
+        self._defer_save_until_validation = state["waits_for_validation"]
+        self._last_global_step_saved = state["step_saved"]
+        if state["folder"] != self.dirpath:
             return
-        vars(self).update(state, _displaced="", _owns_resumed_file=True)
+        self._last_checkpoint_saved, self.current_score = state["path_saved"], state["current_score"]
+        self._displaced, self._owns_resumed_file = "", True
         resumed = str(trainer.ckpt_path)
-        if state["_last_checkpoint_saved"] != resumed or resumed == self.last_model_path:
+        if state["path_saved"] != resumed or resumed == self.last_model_path:
             return
-        if state["_displaced"] and self.file_exists(state["_displaced"], trainer):
-            self._remove_checkpoint(trainer, state["_displaced"])
+        if state["path_displaced"] and self.file_exists(state["path_displaced"], trainer):
+            self._remove_checkpoint(trainer, state["path_displaced"])
         if self.save_last:
             last = self.last_model_path = self.last_model_path or self.format_checkpoint_name(
                 {}, self.CHECKPOINT_NAME_LAST

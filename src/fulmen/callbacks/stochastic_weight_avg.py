@@ -146,16 +146,16 @@ class StochasticWeightAveraging(Callback):
 
     def _start_renewal(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._average_batch_norm_evenly(pl_module)
-        trainer.fit_loop._skip_backward = True
+        trainer.fit_loop.epoch_loop.train_step.skips_backward = True
         self._accumulate_grad_batches = self._accumulate_grad_batches or trainer.accumulate_grad_batches
         if trainer.dialect.swa_renews_in_one_step and isinstance(trainer.num_training_batches, int):
             trainer.accumulate_grad_batches = trainer.num_training_batches
 
     def on_train_epoch_end(self, trainer: Trainer, *args: Any) -> None:
-        trainer.fit_loop._skip_backward = False
+        trainer.fit_loop.epoch_loop.train_step.skips_backward = False
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trainer.fit_loop._skip_backward = False
+        trainer.fit_loop.epoch_loop.train_step.skips_backward = False
         if self._accumulate_grad_batches is not None:
             trainer.accumulate_grad_batches, self._accumulate_grad_batches = self._accumulate_grad_batches, None
             trainer.fit_loop.max_epochs = self._max_epochs

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from fulmen.core.callback import Callback
 from fulmen.utilities.enums import LightningEnum
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
+from fulmen.utilities.overrides import ignores_batch
 from fulmen.utilities.rank_zero import rank_zero_info
 
 if TYPE_CHECKING:
@@ -101,6 +102,7 @@ class Timer(Callback):
         self._reported = False
         self._check_time_remaining(trainer)
 
+    @ignores_batch
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         if self._duration is None or self._interval != "step":
             return

@@ -12,6 +12,7 @@ from torch.optim.swa_utils import AveragedModel
 from fulmen.core.callback import Callback
 from fulmen.runtime.state import plain_key
 from fulmen.utilities.exceptions import MisconfigurationException
+from fulmen.utilities.overrides import ignores_batch
 from fulmen.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ class WeightAveraging(Callback):
             device = pl_module.device if self._device is None else self._device
             self._average_model = AveragedModel(pl_module, device, use_buffers=self._use_buffers, **self._kwargs)
 
+    @ignores_batch
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:

@@ -88,7 +88,7 @@ class LightningCLI:
         self.auto_configure_optimizers = auto_configure_optimizers
         self._accept_old_arguments(kwargs)
         # Lightning 1.9's CLI neither writes a config into checkpoints nor reads one back.
-        config_in_checkpoints = not current_dialect().legacy_api
+        config_in_checkpoints = current_dialect().cli_config_in_checkpoints
         self._records_config = load_from_checkpoint_support and config_in_checkpoints
 
         per_subcommand = {name: self.parser_kwargs[name] for name in self.subcommands() if name in self.parser_kwargs}
@@ -121,7 +121,7 @@ class LightningCLI:
     def subcommands() -> dict[str, set[str]]:
         """Name the Trainer methods to offer, each with the arguments that the command line does not set."""
         supplied = {"model", "datamodule"}
-        fitting = ("fit", "tune") if current_dialect().legacy_api else ("fit",)
+        fitting = ("fit", "tune") if current_dialect().cli_has_tune else ("fit",)
         return {name: supplied | {"train_dataloaders", "val_dataloaders"} for name in fitting} | {
             name: supplied | {"dataloaders"} for name in ("validate", "test", "predict")
         }

@@ -8,7 +8,8 @@ The other modules here hold names that exist only for compatibility.
 import os
 import sys
 
-ROOTS = ("pytorch_lightning", "lightning", "lightning_fabric")
+from fulmen.compat.paths import ROOTS
+
 DIALECTS = ("2", "1.9")
 _STUBS = os.path.join(os.path.dirname(__file__), "stubs")
 

@@ -10,7 +10,8 @@ from collections.abc import Iterable
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from fulmen.compat import ROOTS, paths
+from fulmen.compat import paths
+from fulmen.compat.paths import ROOTS
 
 _served_roots: set[str] = set()
 _renamed_modules: set[str] = set()

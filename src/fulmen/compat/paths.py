@@ -7,6 +7,7 @@ import sys
 from typing import Any, NamedTuple
 
 # A place is an import path without its root: "pytorch.callbacks" under both `lightning` and `pytorch_lightning`.
+ROOTS = ("pytorch_lightning", "lightning", "lightning_fabric")
 _PLACE_OF_ROOT = {
     "lightning": "",
     "pytorch_lightning": "pytorch",

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fulmen.utilities.overrides import default_hook
+
 if TYPE_CHECKING:
     from fulmen.core.module import LightningModule
     from fulmen.trainer.trainer import Trainer
@@ -71,23 +73,29 @@ class Callback:
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Runs after each epoch's last batch and its validation."""
 
+    @default_hook
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         """Runs before each training step."""
 
+    @default_hook
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         """Runs after each training step, with what it returned."""
 
+    @default_hook
     def on_before_zero_grad(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         """Runs after the training step, before old gradients are cleared."""
 
+    @default_hook
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         """Runs before the backward pass, with the loss as scaled for it."""
 
+    @default_hook
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Runs after the backward pass. Gradients may still be scaled."""
 
+    @default_hook
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer, *optimizer_idx: int
     ) -> None:
@@ -105,11 +113,13 @@ class Callback:
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Runs after the last validation batch."""
 
+    @default_hook
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         """Runs before each validation step."""
 
+    @default_hook
     def on_validation_batch_end(
         self,
         trainer: Trainer,
@@ -133,11 +143,13 @@ class Callback:
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Runs after the last test batch."""
 
+    @default_hook
     def on_test_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         """Runs before each test step."""
 
+    @default_hook
     def on_test_batch_end(
         self,
         trainer: Trainer,
@@ -161,11 +173,13 @@ class Callback:
     def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule, *outputs: Any) -> None:
         """Runs after the last prediction batch."""
 
+    @default_hook
     def on_predict_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         """Runs before each prediction step."""
 
+    @default_hook
     def on_predict_batch_end(
         self,
         trainer: Trainer,

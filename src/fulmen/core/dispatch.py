@@ -1,27 +1,57 @@
 """Calling hooks. Each is looked up at every call, so patches and late callbacks work with nothing to invalidate."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Set
+from operator import attrgetter
+from types import MethodType
 from typing import Any
 
 from fulmen.core.callback import Callback
-from fulmen.utilities.overrides import is_overridden
+from fulmen.utilities.apply_func import move_data_to_device
+from fulmen.utilities.overrides import DEFAULT_HOOKS, is_overridden
 
 MODULE = "module"
+TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+
+
+class _FunctionGetters(dict[str, Callable[[Any], Any]]):
+    """For each hook's name, what gets the function behind an object's method of that name, in one quick call.
+
+    It raises AttributeError if the hook is no method, but None or a function that was assigned to the object.
+    """
+
+    def __missing__(self, name: str) -> Callable[[Any], Any]:
+        return self.setdefault(name, attrgetter(f"{name}.__func__"))
+
+
+_FUNCTION_OF = _FunctionGetters()
 
 
 class Hooks:
-    """Calls the hooks of a Trainer's callbacks and module, and knows which is running."""
+    """Calls the hooks of a Trainer's callbacks, module and data module, and knows which is running."""
 
-    __slots__ = ("current", "find", "module", "trainer", "turn", "unfinished")
+    __slots__ = ("current", "datamodule", "find", "module", "skipped", "trainer", "turn", "unfinished")
 
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
         self.module: Any = None
+        self.datamodule: Any = None  # the one that this run was given, whereas `trainer.datamodule` outlives a run
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget what the last run left."""
         self.current: str | None = None
         self.find: Callable[[Any, str], Any] = getattr  # replaced to time hooks, or to adapt old signatures
-        self.turn: tuple[Any, list[Any] | None] = (None, None)  # `notify`'s listener, and the order if not the usual
+        self.skipped: Set[Any] = DEFAULT_HOOKS  # emptied by a profiler, whose report lists these too
+        self.turn: tuple[Any, list[Any] | None] = (None, None)  # the listener that `notify` is at, and all of them
         self.unfinished: list[str] | None = None  # the listeners that an interrupted `notify` had yet to reach
+
+    def are_defaults(self, *hooks: Any) -> bool:
+        """Whether all these methods are ours as we wrote them, so that the caller may go on to what they would do."""
+        for hook in hooks:  # noqa: SIM110, as a generator would take three times as long
+            if type(hook) is not MethodType or hook.__func__ not in self.skipped:
+                return False
+        return True
 
     def on_module(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """Call the module's hook, and return its result."""
@@ -39,35 +69,43 @@ class Hooks:
 
     def on_callbacks(self, name: str, *args: Any, **kwargs: Any) -> None:
         """Call each callback's hook."""
-        trainer, module, find = self.trainer, self.module, self.find
-        outer, self.current = self.current, name
-        for callback in trainer.callbacks:
-            if (hook := find(callback, name)) is not None:
-                hook(trainer, module, *args, **kwargs)
-        self.current = outer
+        for callback in self.trainer.callbacks:
+            self.on(callback, name, self.trainer, self.module, *args, **kwargs)
 
     def on_all(self, name: str, *args: Any) -> Any:
         """Call each callback's hook and then the module's, and return the module's result."""
-        trainer, module, find = self.trainer, self.module, self.find
-        outer, self.current = self.current, name
-        arguments = (trainer, module, *args)
-        for callback in trainer.callbacks:
-            if (hook := find(callback, name)) is not None:
-                hook(*arguments)
-        result = None if (hook := find(module, name)) is None else hook(*args)
-        self.current = outer
-        return result
+        function_of, skipped = _FUNCTION_OF[name], self.skipped
+        for callback in self.trainer.callbacks:
+            try:
+                if function_of(callback) in skipped:
+                    continue
+            except AttributeError:
+                pass
+            self.on(callback, name, self.trainer, self.module, *args)
+        try:
+            if function_of(self.module) in skipped:
+                return None
+        except AttributeError:
+            pass
+        return self.on(self.module, name, *args)
+
+    # Hooks in which checkpoints are saved
 
     def notify(self, name: str, *args: Any, order: list[Any] | None = None) -> None:
-        """`on_all` for a hook that saves checkpoints: a resumed run calls just the listeners that were left."""
-        trainer, module, find = self.trainer, self.module, self.find
+        """Like `on_all`, but notes whose turn it is. A run that resumes from here calls only those who came later."""
+        trainer, module, function_of, skipped = self.trainer, self.module, _FUNCTION_OF[name], self.skipped
         listeners = [*trainer.callbacks, module] if order is None else order
         if self.unfinished is not None:
             listeners = [it for it in listeners if hasattr(it, "always_listens") or self.label(it) in self.unfinished]
             self.unfinished = None
         outer, self.current = self.current, name
         for listener in listeners:
-            if (hook := find(listener, name)) is not None:
+            try:
+                if function_of(listener) in skipped:
+                    continue
+            except AttributeError:
+                pass
+            if (hook := self.find(listener, name)) is not None:
                 self.turn = (listener, listeners)
                 hook(*args) if listener is module else hook(trainer, module, *args)
         self.turn, self.current = (None, None), outer
@@ -89,5 +127,30 @@ class Hooks:
                 break
         return f"{listener.state_key}#{seen[listener.state_key]}"
 
+    # Hooks that change a batch on its way to the device
+
+    def transfer_owner(self, name: str) -> Any:
+        """Who has a version of one of `TRANSFER_HOOKS`: the data module, else the module, else None."""
+        for owner in (self.module,) if self.datamodule is None else (self.datamodule, self.module):
+            try:
+                if _FUNCTION_OF[name](owner) not in DEFAULT_HOOKS:
+                    return owner
+            except AttributeError:
+                if getattr(owner, name, None) is not None:
+                    return owner
+        return None
+
+    def has_transfer_hooks(self) -> bool:
+        return any(self.transfer_owner(name) is not None for name in TRANSFER_HOOKS)
+
+    def move_batch(self, batch: Any, device: Any, loader_idx: int) -> Any:
+        """`transfer_batch_to_device`, then `on_after_batch_transfer`."""
+        if (owner := self.transfer_owner("transfer_batch_to_device")) is None:
+            batch = move_data_to_device(batch, device)
+        else:
+            batch = self.on(owner, "transfer_batch_to_device", batch, device, loader_idx)
+        owner = self.transfer_owner("on_after_batch_transfer")
+        return batch if owner is None else self.on(owner, "on_after_batch_transfer", batch, loader_idx)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Hooks, (None,), (None, {"trainer": self.trainer, "module": self.module})
+        return Hooks, (None,), (None, {"trainer": self.trainer, "module": self.module, "datamodule": self.datamodule})

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from fulmen.utilities.apply_func import move_data_to_device
 from fulmen.utilities.exceptions import MisconfigurationException
+from fulmen.utilities.overrides import default_hook
 
 
 class ModelHooks:
@@ -43,21 +44,27 @@ class ModelHooks:
     def on_train_epoch_end(self) -> None:
         """Runs after each epoch's last batch and its validation."""
 
+    @default_hook
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> int | None:
         """Runs before each training step. Return -1 to skip the rest of the epoch."""
 
+    @default_hook
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         """Runs after each training step, with what it returned."""
 
+    @default_hook
     def on_before_zero_grad(self, optimizer: Optimizer) -> None:
         """Runs after the training step, before old gradients are cleared."""
 
+    @default_hook
     def on_before_backward(self, loss: Tensor) -> None:
         """Runs before the backward pass, with the loss as scaled for it."""
 
+    @default_hook
     def on_after_backward(self) -> None:
         """Runs after the backward pass. Gradients may still be scaled."""
 
+    @default_hook
     def on_before_optimizer_step(self, optimizer: Optimizer, *optimizer_idx: int) -> None:
         """Runs on unscaled gradients, before clipping and the update."""
 
@@ -73,9 +80,11 @@ class ModelHooks:
     def on_validation_epoch_end(self) -> None:
         """Runs after the last validation batch."""
 
+    @default_hook
     def on_validation_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         """Runs before each validation step."""
 
+    @default_hook
     def on_validation_batch_end(self, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         """Runs after each validation step, with what it returned."""
 
@@ -91,9 +100,11 @@ class ModelHooks:
     def on_test_epoch_end(self) -> None:
         """Runs after the last test batch."""
 
+    @default_hook
     def on_test_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         """Runs before each test step."""
 
+    @default_hook
     def on_test_batch_end(self, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         """Runs after each test step, with what it returned."""
 
@@ -109,9 +120,11 @@ class ModelHooks:
     def on_predict_epoch_end(self, *outputs: Any) -> None:
         """Runs after the last prediction batch."""
 
+    @default_hook
     def on_predict_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         """Runs before each prediction step."""
 
+    @default_hook
     def on_predict_batch_end(self, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         """Runs after each prediction step, with what it returned."""
 
@@ -179,14 +192,17 @@ class DataHooks:
         """The prediction data: an iterable, or a collection of them."""
         raise _no_loader(self, "predict_dataloader")
 
+    @default_hook
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         """Change a batch before it moves to the device."""
         return batch
 
+    @default_hook
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         """Move a batch. Override for a batch type that is neither a collection nor has a `to` method."""
         return move_data_to_device(batch, device)
 
+    @default_hook
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         """Change a batch once it is on the device."""
         return batch

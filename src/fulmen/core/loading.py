@@ -25,7 +25,7 @@ class class_only(classmethod):
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         method = super().__get__(instance, owner)
-        if instance is None or current_dialect().legacy_api:
+        if instance is None or current_dialect().loads_on_instances:
             return method
 
         def refuse(*args: Any, **kwargs: Any) -> None:

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from fulmen._torch import break_graph, never_compile
-from fulmen.metrics.store import Options, is_metric
+from fulmen.metrics.objects import is_metric
+from fulmen.metrics.store import Options
+from fulmen.metrics.sync import reduce_as_logged
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.rank_zero import rank_zero_warn
 
@@ -46,11 +48,12 @@ class LoggingMixin:
         if _is_tracing():
             break_graph()  # the caller's graph ends here, and this call then runs as plain Python
         trainer = self._trainer
-        store = None if trainer is None else trainer._store
+        context: Any = None if trainer is None else trainer._context
+        store = None if context is None else context.reports.store
         if store is None:
             self._log_without_store(name, value, logger)
             return
-        hook = trainer._hooks.current
+        hook = context.hooks.current
         call = (
             hook,
             name,
@@ -78,6 +81,8 @@ class LoggingMixin:
                 rank_zero_warn(f"`self.log({name!r}, logger=True)` has no logger to write to. Give the Trainer one.")
         if plain or not is_metric(value):
             store.record(entry, value, batch_size)
+            if sync_dist and not rank_zero_only:
+                reduce_as_logged(store, entry, context.strategy)
         else:
             store.record_metric(entry, value, self, metric_attribute)
 

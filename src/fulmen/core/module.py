@@ -20,7 +20,7 @@ from fulmen.core.loading import class_only, load_from_checkpoint
 from fulmen.core.logging import LoggingMixin
 from fulmen.utilities.apply_func import apply_to_collection
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
-from fulmen.utilities.overrides import is_overridden
+from fulmen.utilities.overrides import default_hook, is_overridden
 from fulmen.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
@@ -31,6 +31,12 @@ if TYPE_CHECKING:
 
 class NotAttachedError(RuntimeError, AttributeError):
     """An AttributeError too, so that `hasattr` and tools that walk attributes pass over it."""
+
+
+def _one_setting(name: str, given: Any, flag: Any) -> Any:
+    if given is not None and flag is not None and flag != given:
+        raise MisconfigurationException(f"`clip_gradients` got {name}={given!r} and the Trainer {flag!r}. Set one.")
+    return flag if given is None else given
 
 
 class LightningModule(  # type: ignore[misc]
@@ -84,26 +90,32 @@ class LightningModule(  # type: ignore[misc]
 
     # The parts of an automatic optimization step. The extra arguments are those that Lightning 1.9 passes.
 
+    @default_hook
     def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         """Step the optimizer with `optimizer_closure`, which runs the training step and the backward pass."""
         given = args[1:] if args and isinstance(args[0], int) else args
         optimizer.step(closure=given[0] if given else kwargs.get("optimizer_closure"))
 
+    @default_hook
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer, optimizer_idx: int = 0) -> None:
         """Clear the gradients."""
         zero_grad(optimizer)
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """Compute the gradients."""
-        if len(args) > 1 and isinstance(args[0], Optimizer | None) and type(args[1]) in (int, type(None)):
+        if args[1:] and isinstance(args[0], Optimizer | None) and type(args[1]) in (int, type(None)):
             args = args[2:]
         if self._fabric is not None:
             self._fabric.backward(loss, *args, **kwargs)
-        elif self._trainer is not None:
-            self._trainer._strategy.backward(loss, self, None, *args, **kwargs)
         else:
             loss.backward(*args, **kwargs)
 
+    def _call_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """How the precision plugin calls `backward`: through the Trainer, which adapts 1.9's signature."""
+        backward = self.backward if self._trainer is None else self._trainer._context.hooks.find(self, "backward")
+        backward(loss, *args, **kwargs)
+
+    @default_hook
     def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         """Clip by `gradient_clip_val` and `gradient_clip_algorithm`, which are the Trainer's flags."""
         if args or "optimizer_idx" in kwargs:
@@ -123,9 +135,8 @@ class LightningModule(  # type: ignore[misc]
         if self._fabric is not None:
             found = self._fabric_optimizers
         else:
-            found = (
-                self.trainer.fit_loop.epoch_loop.optimization.wrapped() if use_pl_optimizer else self.trainer.optimizers
-            )
+            trainer = self.trainer
+            found = trainer.fit_loop.epoch_loop.train_step.wrapped() if use_pl_optimizer else trainer.optimizers
         return found[0] if len(found) == 1 else found
 
     def lr_schedulers(self) -> Any:
@@ -140,10 +151,9 @@ class LightningModule(  # type: ignore[misc]
         elif self.automatic_optimization:
             raise MisconfigurationException("`manual_backward` needs `self.automatic_optimization = False`.")
         else:
-            optimization = self.trainer.fit_loop.epoch_loop.optimization
-            optimization.backward(loss, *args, **kwargs)
-            optimization.has_unused_gradients = True
+            self.trainer.fit_loop.epoch_loop.train_step.manual_backward(loss, *args, **kwargs)
 
+    @default_hook
     def clip_gradients(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
@@ -153,24 +163,19 @@ class LightningModule(  # type: ignore[misc]
             self._fabric.clip_gradients(self, optimizer, **{kind: gradient_clip_val})
             return
         trainer = self.trainer
-        for name, given in (
-            ("gradient_clip_val", gradient_clip_val),
-            ("gradient_clip_algorithm", gradient_clip_algorithm),
-        ):
-            if given is not None and (flag := getattr(trainer, name)) is not None and flag != given:
-                raise MisconfigurationException(
-                    f"`clip_gradients` got {name}={given!r} and the Trainer {flag!r}. Set one."
-                )
-        value = trainer.gradient_clip_val if gradient_clip_val is None else gradient_clip_val
+        value, algorithm = trainer.gradient_clip_val, trainer.gradient_clip_algorithm
+        if gradient_clip_val is not value or gradient_clip_algorithm is not algorithm:
+            value = _one_setting("gradient_clip_val", gradient_clip_val, value)
+            algorithm = _one_setting("gradient_clip_algorithm", gradient_clip_algorithm, algorithm)
         if value is None:
             return
         if not isinstance(value, (int, float)):
             raise TypeError(f"gradient_clip_val={value!r} must be a number.")
-        algorithm = (gradient_clip_algorithm or trainer.gradient_clip_algorithm or "norm").lower()
-        check_choice("gradient_clip_algorithm", algorithm, ("norm", "value"))
-        optimizer = getattr(optimizer, "_optimizer", optimizer)
-        trainer.precision_plugin.unscale_gradients(optimizer)
-        trainer.strategy.clip_gradients(optimizer, value, algorithm)
+        if algorithm:
+            check_choice("gradient_clip_algorithm", algorithm := algorithm.lower(), ("norm", "value"))
+        strategy, optimizer = trainer.strategy, getattr(optimizer, "_optimizer", optimizer)
+        strategy.precision_plugin.unscale_gradients(optimizer)
+        strategy.clip_gradients(optimizer, value, algorithm or "norm")
 
     def toggle_optimizer(self, optimizer: Any, optimizer_idx: int | None = None) -> None:
         """Turn off gradients for the parameters that only other optimizers update, until `untoggle_optimizer`."""
@@ -271,12 +276,12 @@ class LightningModule(  # type: ignore[misc]
 
     @property
     def _current_fx_name(self) -> str | None:
-        return None if self._trainer is None else self._trainer._hooks.current
+        return None if self._trainer is None else self._trainer._context.hooks.current
 
     @_current_fx_name.setter
     def _current_fx_name(self, name: str | None) -> None:
         if self._trainer is not None:
-            self._trainer._hooks.current = name
+            self._trainer._context.hooks.current = name
 
     @property
     def automatic_optimization(self) -> bool:
@@ -329,7 +334,7 @@ class LightningModule(  # type: ignore[misc]
         return self._batch_hook("on_after_batch_transfer")(batch, dataloader_idx)
 
     def _batch_hook(self, name: str) -> Callable[..., Any]:
-        datamodule = getattr(self._trainer, "_batch_datamodule", None)
+        datamodule = None if self._trainer is None else self._trainer._context.hooks.datamodule
         return getattr(datamodule if is_overridden(name, datamodule) else self, name)
 
     # Weights

@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from fulmen._torch import zero_grad
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice, did_you_mean
-from fulmen.utilities.overrides import is_overridden
+from fulmen.utilities.overrides import default_hook, is_overridden
 from fulmen.utilities.rank_zero import rank_zero_warn
 
 
@@ -72,6 +72,7 @@ class LightningOptimizer:
         """Clear the gradients."""
         self._optimizer.zero_grad(*args, **kwargs) if args or kwargs else zero_grad(self._optimizer)
 
+    @default_hook
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         """Run the closure, unscale, call `on_before_optimizer_step`, clip, and update the parameters."""
         if closure is not None and not callable(closure):
@@ -79,14 +80,8 @@ class LightningOptimizer:
         optimizer, trainer = self._optimizer, self._trainer
         if trainer is None:
             return optimizer.step(closure, **kwargs)  # type: ignore[arg-type]
-
-        def closure_then_hooks() -> Any:
-            loss = None if closure is None else closure()
-            trainer._fit_loop.epoch_loop.optimization.before_update(optimizer)
-            return loss
-
         self._on_before_step()
-        result = trainer._strategy.optimizer_step(optimizer, closure_then_hooks, **kwargs)
+        result = trainer.fit_loop.epoch_loop.train_step.apply(optimizer, closure, **kwargs)
         self._on_after_step()
         return result
 

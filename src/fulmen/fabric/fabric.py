@@ -270,12 +270,10 @@ class Fabric:
 
     def backward(self, tensor: Tensor, *args: Any, model: Any = None, **kwargs: Any) -> None:
         """Use this in place of `tensor.backward(*args, **kwargs)`."""
-        module, precision = None if model is None else uncompiled(uncompiled(model)._forward_module), self._precision
+        module = None if model is None else uncompiled(uncompiled(model)._forward_module)
         backward_passes.append(None)
         try:
-            scaled = precision.pre_backward(tensor, module)
-            self._strategy.backward(tensor if scaled is None else scaled, module, *args, **kwargs)
-            precision.post_backward(tensor, module)
+            self._strategy.backward(tensor, module, *args, **kwargs)
         finally:
             backward_passes.pop()
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from fulmen.data.host import HOST, to_host
 from fulmen.data.samplers import epoch_samplers
 from fulmen.data.stream import Position, Stream, warn_inexact
 from fulmen.utilities.apply_func import move_data_to_device
@@ -65,10 +64,9 @@ class _FabricDataLoader:
 
     def __iter__(self) -> Iterator[Any]:
         stream, device = self._begin_pass(), self._device
-        move: Any = to_host if device == HOST else move_data_to_device
         try:
             for batch in stream:
-                yield batch if device is None else move(batch, device)
+                yield batch if device is None else move_data_to_device(batch, device)
         finally:
             stream.release()
 

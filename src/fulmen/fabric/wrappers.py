@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from fulmen._torch import child_table, uncompiled, zero_grad
 from fulmen.fabric.loader import _FabricDataLoader
-from fulmen.runtime.detour import call_through
+from fulmen.runtime.detour import through
 from fulmen.runtime.precision import Precision
 from fulmen.runtime.state import plain_state_dict
 from fulmen.runtime.strategies.base import Strategy
@@ -172,7 +172,7 @@ class _FabricModule(Module):
             return value
         routed = self._forward_module is not self._original_module or self._is_wrapped
         if name in self._forward_methods and routed:
-            call: Any = lambda *args, **kwargs: call_through(self, self._original_module, value, args, kwargs)  # noqa: E731
+            call: Any = through(self, self._original_module, value)
         elif self._is_wrapped:
             call = functools.partial(self._call_outside_forward, name, value)
         else:

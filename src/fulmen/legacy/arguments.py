@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any
 
 from fulmen.legacy.flags import SIGNATURE
-from fulmen.trainer.trainer import Trainer
 
 _TRUE, _FALSE = ("y", "yes", "t", "true", "on", "1"), ("n", "no", "f", "false", "off", "0")
 
@@ -42,13 +41,19 @@ def _int_or_float(text: str) -> int | float:
     return int(text) if text.lstrip("-").isdigit() else float(text)
 
 
+def trainer_class(cls: type) -> Any:
+    """The Trainer, if it is among this class's bases. It is not imported, as it imports this module."""
+    return next((it for it in reversed(cls.__mro__) if hasattr(it.__init__, "takes_flags_of_19")), None)  # type: ignore[misc]
+
+
 def _parameters(cls: type) -> list[inspect.Parameter]:
     """A Trainer subclass's own arguments come on top of the Trainer's."""
     own = inspect.signature(cls.__init__)  # type: ignore[misc]
     with contextlib.suppress(NameError, TypeError):
         own = inspect.signature(cls.__init__, eval_str=True)  # type: ignore[misc]
-    found = dict(SIGNATURE.parameters) if issubclass(cls, Trainer) else {}
-    found |= {} if cls.__init__ is Trainer.__init__ else own.parameters  # type: ignore[misc]
+    base = trainer_class(cls)
+    found = {} if base is None else dict(SIGNATURE.parameters)
+    found |= {} if base is not None and cls.__init__ is base.__init__ else own.parameters  # type: ignore[misc]
     return [it for it in list(found.values())[1:] if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)]
 
 

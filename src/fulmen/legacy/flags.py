@@ -13,8 +13,8 @@ from fulmen.dialect import current_dialect
 from fulmen.legacy.notice import notice
 from fulmen.runtime.accelerators import find_usable_cuda_devices
 from fulmen.runtime.unsupported import refuse
+from fulmen.trainer.checks import FLAGS_OF_19
 from fulmen.trainer.defaults import as_list
-from fulmen.trainer.flags import FLAGS_OF_19
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 from fulmen.utilities.rank_zero import rank_zero_warn
 
@@ -121,7 +121,7 @@ def translate_flags(kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
     check_choice("multiple_trainloader_mode", old["multiple_trainloader_mode"], ("max_size_cycle", "min_size"))
     if "replace_sampler_ddp" in kwargs:
         flags["use_distributed_sampler"] = old["replace_sampler_ddp"]
-    if "logger" in flags and flags["logger"] is None and current_dialect().legacy_api:
+    if "logger" in flags and flags["logger"] is None and current_dialect().old_constructors:
         flags["logger"] = False
     accumulate = flags.get("accumulate_grad_batches")
     if isinstance(accumulate, Mapping):
@@ -140,10 +140,11 @@ def construct(trainer: Trainer, init: Callable[..., None], args: tuple[Any, ...]
     kwargs = by_position | kwargs
     flags, old = translate_flags(kwargs)
     init(trainer, **flags)
-    trainer._legacy_flags, trainer._combine_train_loaders = old, old["multiple_trainloader_mode"]
-    if trainer.dialect.legacy_api and trainer.max_epochs is None:
+    context = trainer._context
+    context.options.flags_of_19, context.options.train_loaders_mode = old, old["multiple_trainloader_mode"]
+    if trainer.dialect.old_constructors and trainer.max_epochs is None:
         trainer.fit_loop.max_epochs = 1000 if trainer.max_steps == -1 and flags.get("max_time") is None else -1
     signs = [name for name in FLAGS_OF_19 if kwargs.get(name, DEFAULTS[name]) != DEFAULTS[name]]
     signs += ["positional arguments"] * bool(args)
     signs += ["a dict for accumulate_grad_batches"] * isinstance(kwargs.get("accumulate_grad_batches"), Mapping)
-    notice(trainer, signs)
+    notice(context, signs)

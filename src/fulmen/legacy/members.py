@@ -9,15 +9,15 @@ from fulmen import callbacks
 from fulmen.legacy import arguments
 from fulmen.legacy.flags import DEFAULTS
 from fulmen.legacy.notice import notice
-from fulmen.trainer.trainer import Trainer
 from fulmen.tuner.tuning import Tuner
 
 if TYPE_CHECKING:
     from fulmen.core.module import LightningModule
+    from fulmen.trainer.trainer import Trainer
 
 
 def tuner(trainer: Trainer) -> Tuner:
-    notice(trainer, ["trainer.tuner"])
+    notice(trainer._context, ["trainer.tuner"])
     return Tuner(trainer)
 
 
@@ -51,20 +51,19 @@ def _reset_dataloader(stage: str, trainer: Trainer, model: LightningModule | Non
     loops: dict[str, Any] = {"train": trainer.fit_loop, "val": trainer._validation_loop, "test": trainer.test_loop}
     loop = loops.get(stage, trainer.predict_loop)
     if model is not None and trainer.lightning_module is None:
-        trainer.strategy.connect(model)
-        trainer._hooks.module = model
+        loop.context.connect(model)
     if loop._data_source.instance is None:
         loop._data_source.attach(None, trainer.lightning_module, trainer.datamodule)
     loop._combined_loader = None
     loop.setup_data()
 
 
-def member(trainer: Trainer | None, name: str) -> Any:
+def member(trainer: Trainer | None, cls: type, name: str) -> Any:
     """The value of `trainer.<name>`, or with no Trainer, of `Trainer.<name>`."""
     if name == "default_attributes":
         return lambda: dict(DEFAULTS)
     if name == "match_env_arguments":
-        return functools.partial(arguments.parse_env_variables, Trainer)
+        return functools.partial(arguments.parse_env_variables, arguments.trainer_class(cls))
     if name == "tune" or name.startswith("reset_"):
         function = tune if name == "tune" else functools.partial(_reset_dataloader, name.split("_")[1])
         return function if trainer is None else functools.partial(function, trainer)
@@ -72,14 +71,16 @@ def member(trainer: Trainer | None, name: str) -> Any:
     if name == "amp_backend":
         return "native" if "mixed" in trainer.precision_plugin.precision else None
     if name in DEFAULTS:
-        return trainer._legacy_flags.get(name, DEFAULTS[name])
-    schedules = trainer._callbacks_of(callbacks.GradientAccumulationScheduler)
+        return trainer._context.options.flags_of_19.get(name, DEFAULTS[name])
+    schedules = [it for it in trainer.callbacks if isinstance(it, callbacks.GradientAccumulationScheduler)]
     values = {
         "tuner": lambda: tuner(trainer),
         "tuning": lambda: trainer.state.stage == "tune",
-        "optimizer_frequencies": lambda: trainer.fit_loop.epoch_loop.optimization.frequencies,
+        "optimizer_frequencies": lambda: trainer.fit_loop.epoch_loop.train_step.frequencies,
         "data_parallel": lambda: hasattr(trainer.strategy, "set_world_ranks"),
-        "prediction_writer_callbacks": lambda: trainer._callbacks_of(callbacks.BasePredictionWriter),
+        "prediction_writer_callbacks": lambda: [
+            it for it in trainer.callbacks if isinstance(it, callbacks.BasePredictionWriter)
+        ],
         "accumulation_scheduler": lambda: (
             schedules or [callbacks.GradientAccumulationScheduler({0: trainer.accumulate_grad_batches})]
         )[0],

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim import LBFGS
 
+from fulmen.legacy.batches import BatchRunner
+from fulmen.legacy.end_hooks import EndHooks
 from fulmen.trainer.checks import ARGUMENTS_IN_2, BATCH_HOOK_ARGUMENTS, has_signature_of_19
 from fulmen.utilities.overrides import accepts, is_overridden, parameters_of
 
@@ -19,12 +21,16 @@ Hook = Callable[..., Any]
 class Adapters:
     """Each method takes a hook in its 1.9 form and then the arguments that the loop passes today."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer = trainer
+    def __init__(self, trainer: Trainer, step: BatchRunner, end_hooks: EndHooks) -> None:
+        self.trainer, self.step, self.end_hooks = trainer, step, end_hooks
         self._verdicts: dict[Any, bool] = {}
 
     def find(self, owner: Any, name: str) -> Any:
         """A replacement for `Hooks.find`."""
+        hook = self._adapted(owner, name)
+        return self.end_hooks.after(name, hook) if owner is self.end_hooks.module else hook
+
+    def _adapted(self, owner: Any, name: str) -> Any:
         hook = getattr(owner, name)
         if hook is None or name not in _ADAPTED or not getattr(owner, "_declares_hooks", False):
             return hook
@@ -43,7 +49,7 @@ class Adapters:
         leading = 2 * (owner is not self.trainer.lightning_module)
         if has_signature_of_19(name, hook, leading):
             return True
-        if not self.trainer.dialect.legacy_api or name.startswith("on_train_batch"):
+        if not self.trainer.dialect.old_hooks or name.startswith("on_train_batch"):
             return False
         return accepts(hook, leading + {**ARGUMENTS_IN_2, **BATCH_HOOK_ARGUMENTS}[name] + 1 + (name == "backward"))
 
@@ -66,7 +72,7 @@ class Adapters:
         hook(epoch, batch_idx, optimizer, self._index(optimizer), closure, **facts)
 
     def backward(self, hook: Hook, loss: Any, *args: Any, **kwargs: Any) -> None:
-        index = self.trainer.fit_loop.epoch_loop.optimization.index  # type: ignore[attr-defined]
+        index = self.step.index
         hook(loss, None if index is None else self.trainer.optimizers[index], index, *args, **kwargs)
 
     def lr_scheduler_step(self, hook: Hook, scheduler: Any, metric: Any) -> None:

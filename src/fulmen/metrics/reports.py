@@ -1,22 +1,19 @@
 """Handing logged values to callbacks, the progress bar and the loggers."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fulmen.metrics.store import MetricStore, put
 from fulmen.metrics.sync import sync_epoch
-from fulmen.utilities.apply_func import read_scalars
-
-if TYPE_CHECKING:
-    from fulmen.trainer.trainer import Trainer
+from fulmen.storage.values import host_copy, is_storable
+from fulmen.utilities.apply_func import move_data_to_device
 
 
 class Reports:
     """The latest value of each logged name. It is brought up to date when it is read, not on every step."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer = trainer
+    def __init__(self, strategy: Any) -> None:
+        self.strategy = strategy  # for its collectives
+        self.store: MetricStore | None = None  # where `self.log` writes now
         self.clear()
 
     def clear(self) -> None:
@@ -24,12 +21,16 @@ class Reports:
         self.for_bar: dict[str, Any] = {}
         self.logged: dict[str, Any] = {}
 
-    def all(self) -> list[dict[str, Any]]:
-        return [self.for_callbacks, self.for_bar, self.logged]
+    def by_reader(self) -> dict[str, dict[str, Any]]:
+        return {"callbacks": self.for_callbacks, "progress_bar": self.for_bar, "loggers": self.logged}
+
+    def replace_values(self, by_reader: dict[str, dict[str, Any]]) -> None:
+        self.for_callbacks, self.for_bar = by_reader["callbacks"], by_reader["progress_bar"]
+        self.logged = by_reader["loggers"]
 
     def publish(self) -> dict[str, Any]:
         """Take in the running loop's values, and return those that are meant for the loggers."""
-        store, row = self.trainer._store, {}  # type: ignore[var-annotated]
+        store, row = self.store, {}  # type: ignore[var-annotated]
         for entry, name, value in () if store is None else store.values():
             if store.training or not store.in_steps:  # type: ignore[union-attr]
                 put(self.for_callbacks, entry, entry.name + entry.suffix, value)
@@ -51,54 +52,18 @@ class Reports:
     def settle(self, store: MetricStore) -> None:
         """Combine the ranks' epoch values now, at a point that all pass, so that reading them never communicates."""
         if store.distributed:
-            sync_epoch(store, self.trainer.strategy)
+            sync_epoch(store, self.strategy)
 
-    def write(self, row: dict[str, Any], step: int | None = None, default_step: int | None = None) -> None:
-        """Send a row to the loggers. Without `step`, it gets the epoch, and a logged "step" chooses its position."""
-        trainer = self.trainer
-        if not row or not trainer.loggers:
-            return
-        numbers = read_scalars(row)
-        if step is None and "step" in numbers:
-            step = int(numbers.pop("step"))
-        elif step is None:
-            numbers.setdefault("epoch", trainer.current_epoch)
-            step = trainer.progress.logger_step if default_step is None else default_step
-        for logger in trainer.loggers:
-            logger.log_metrics(metrics=numbers, step=step)
+    def state_dict(self) -> dict[str, Any]:
+        """The values that a checkpoint can hold."""
+        return {
+            reader: host_copy({name: value for name, value in values.items() if is_storable(value)})
+            for reader, values in self.by_reader().items()
+        }
 
-    def flush(self) -> None:
-        for logger in self.trainer.loggers:
-            logger.save()
-
-
-def log_hyperparameters(trainer: Trainer) -> None:
-    """Give the loggers the hyperparameters of the module and the data module, and the module's graph."""
-    if not trainer.loggers:
-        return
-    owners = [it for it in (trainer.lightning_module, trainer.datamodule) if getattr(it, "_log_hyperparams", False)]
-    hparams = owners[0].hparams_initial if owners else None
-    if len(owners) == 2:
-        ours, theirs = dict(hparams), dict(owners[1].hparams_initial)  # type: ignore[arg-type]
-        shared = sorted((ours.keys() & theirs.keys()) - {"_class_path"})
-        if clashes := [name for name in shared if not _agree(ours[name], theirs[name])]:
-            raise RuntimeError(
-                f"The module and the data module have different values for the hyperparameters {clashes}. Rename"
-                " them, or call `save_hyperparameters(logger=False)` in one of the two."
-            )
-        hparams = ours | theirs
-    if hparams is not None and "_class_path" in hparams:
-        hparams = {name: value for name, value in hparams.items() if name != "_class_path"}
-    for logger in trainer.loggers:
-        if hparams is not None and trainer.enable_autolog_hparams:
-            logger.log_hyperparams(hparams)
-        logger.log_graph(trainer.lightning_module)
-        logger.save()
-
-
-def _agree(first: Any, second: Any) -> bool:
-    same = first is second or (type(first) is type(second) and first == second)
-    return bool(same.all() if hasattr(same, "all") else same)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for reader, values in self.by_reader().items():
+            values.update(move_data_to_device(state[reader], self.strategy.root_device))
 
 
 def results_table(results: list[dict[str, Any]], stage: str) -> str:

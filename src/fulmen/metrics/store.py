@@ -2,7 +2,6 @@
 
 import builtins
 import numbers
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fulmen.data.sizes import extract_batch_size
+from fulmen.storage.values import host_copy
 from fulmen.utilities.apply_func import move_data_to_device
 from fulmen.utilities.exceptions import MisconfigurationException, did_you_mean
 
@@ -73,27 +73,6 @@ class Options(NamedTuple):
         return self._replace(on_step=on_step, on_epoch=on_epoch, reduce_fx=reduction, logger=self.logger is not False)
 
 
-def is_metric(value: Any) -> bool:
-    """Whether this is a torchmetrics object. There are none until that package is imported."""
-    return isinstance(value, getattr(sys.modules.get("torchmetrics"), "Metric", ()))
-
-
-def metric_objects(module: Any) -> dict[str, Any]:
-    """The torchmetrics objects inside a module, by name."""
-    return {name: it for name, it in module.named_modules() if is_metric(it)} if "torchmetrics" in sys.modules else {}
-
-
-def metric_state(metric: Any) -> dict[str, Any]:
-    """What a metric object has accumulated, which its `state_dict` leaves out."""
-    return {name: getattr(metric, name) for name in (*metric._defaults, "_update_count")}
-
-
-def set_metric_state(metric: Any, state: dict[str, Any]) -> None:
-    for name, value in move_data_to_device(state, metric.device).items():
-        setattr(metric, name, value)
-    metric._computed = None
-
-
 def combine(reduction: str, total: Any, value: Any) -> Any:
     """Fold a value into a running sum, minimum or maximum."""
     if reduction in ("mean", "sum"):
@@ -139,6 +118,29 @@ class Entry:
                 raise ValueError(f"The metric logged as {self.name!r} computes {result!r}, which is not a tensor.")
             self.result = result
         return self.result
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "hook": self.hook,
+            "name": self.name,
+            "field": self.field,
+            "loader_idx": self.loader_idx,
+            "options": self.options._replace(sync_dist_group=None)._asdict(),
+            "dtype": self.dtype,
+            "latest": self.latest,
+            "total": self.total,
+            "weight": self.weight,
+            "metric_attribute": self.metric_attribute,
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], module: Any) -> "Entry":
+        entry = cls(state["hook"], state["name"], state["field"], state["loader_idx"], Options(**state["options"]))
+        entry.dtype, entry.latest = state["dtype"], state["latest"]
+        entry.total, entry.weight = state["total"], state["weight"]
+        entry.metric_attribute = state["metric_attribute"]
+        entry.metric = dict(module.named_modules()).get(entry.metric_attribute)
+        return entry
 
 
 class MetricStore:
@@ -217,7 +219,10 @@ class MetricStore:
             return 1
         if self.batch_size is None:
             batch = self.batch
-            first = batch[0] if type(batch) in (list, tuple) and batch else batch
+            first = batch
+            if type(batch) in (list, tuple, dict):
+                for first in batch.values() if type(batch) is dict else batch:  # noqa: B007
+                    break
             plain = entry.weight and type(first) is Tensor and first.ndim
             self.batch_size = first.shape[0] if plain else extract_batch_size(batch, warn=not entry.weight)
         return self.batch_size
@@ -264,27 +269,18 @@ class MetricStore:
 
     def state_dict(self) -> list[dict[str, Any]]:
         """The running values, for a checkpoint in the middle of an epoch."""
-        return [
-            {key: value for key, value in vars(entry).items() if key not in ("metric", "suffix", "result")}
-            | {"options": tuple(entry.options._replace(sync_dist_group=None))}
-            for entry in self.entries.values()
-        ]
+        return host_copy([entry.state_dict() for entry in self.entries.values()])
 
-    def load_state_dict(self, state: list[dict[str, Any]], module: Any) -> None:
+    def load_state_dict(self, state: list[dict[str, Any]], module: Any, device: torch.device) -> None:
         """Restore what `state_dict` returned. With the states of several ranks in one list, their sums are merged."""
         self.entries, self.by_call = {}, {}
-        children = dict(module.named_modules())
-        for saved in state:
-            options = Options(*saved["options"])
-            new = Entry(saved["hook"], saved["name"], saved["field"], saved["loader_idx"], options)
-            vars(new).update(saved, options=options, metric=children.get(saved["metric_attribute"]))
-            new.synced = self.distributed and options.sync_dist and not options.rank_zero_only
+        for saved in move_data_to_device(state, device):
+            new = Entry.from_state(saved, module)
+            new.synced = self.distributed and new.options.sync_dist and not new.options.rank_zero_only
             entry = self.entries.setdefault(new.key, new)
             if entry is not new and new.total is not None:
-                entry.total, entry.weight = (
-                    combine(options.reduce_fx, entry.total, new.total),
-                    entry.weight + new.weight,
-                )
+                entry.total = combine(new.options.reduce_fx, entry.total, new.total)
+                entry.weight += new.weight
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "batch": None, "by_call": {}}

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulmen.metrics.store import Entry, MetricStore, Options, combine, metric_objects
-from fulmen.utilities.apply_func import move_data_to_device, read_scalars
+from fulmen.metrics.store import Entry, MetricStore, Options, combine
+from fulmen.utilities.apply_func import read_scalars
+from fulmen.utilities.overrides import is_default
 
 _SKIPPED: Any = None  # stands in `store.unsynced` for the values that a skipped step did not log
 
@@ -53,8 +54,10 @@ def _exchange(
     return parts
 
 
-def note_skipped_step(store: MetricStore) -> None:
+def note_skipped_step(store: MetricStore | None) -> None:
     """A step that returned None may have left out `self.log` calls, which the other ranks would wait for."""
+    if store is None:
+        return
     syncs_steps = any(entry.synced and entry.options.on_step for entry in store.entries.values())
     if store.distributed and (syncs_steps or not store.skips_unawaited):
         store.unsynced[_SKIPPED] = 0
@@ -85,46 +88,22 @@ def lend_local_values(store: MetricStore, strategy: Any, borrows: bool) -> None:
         entry.synced, (entry.total, entry.weight) = False, parts[0]
 
 
-def even_out_metric_lists(module: Any, strategy: Any) -> None:
-    """Add tensors without rows to the states of torchmetrics objects that are lists, until all ranks' fit together.
-
-    torchmetrics gathers such a list item by item, or joined if it is one to concatenate, and needs a dtype for each.
-    """
-    if not (metrics := metric_objects(module)):
-        return
-    states = {(name, key): getattr(it, key) for name, it in metrics.items() for key in it._defaults}
-    lists = {place: items for place, items in states.items() if isinstance(items, list)}
-    mine = {place: (len(items), _emptied(items[0])) for place, items in lists.items() if items}
-    for theirs in strategy.exchange(mine, "the end of an evaluation loader (metric objects)"):
-        for (name, key), (count, empty) in theirs.items():
-            if (name, key) in lists and empty is not None:
-                items, metric = lists[name, key], metrics[name]
-                joined = _concatenates(metric._reductions[key])
-                items += [move_data_to_device(empty, metric.device)] * ((1 if joined else count) - len(items))
+def users_reduce(strategy: Any) -> Any:
+    """The strategy's `reduce` if the user has overridden or patched it, else None. Values then go through that."""
+    return None if is_default(strategy.reduce) else strategy.reduce
 
 
-def _emptied(item: Any) -> Any:
-    if isinstance(item, Tensor):
-        return torch.empty(0, *item.shape[1:], dtype=item.dtype, device="cpu")
-    return () if isinstance(item, tuple) else None
+def _through(reduce: Any, entry: Entry, value: Any, device: torch.device) -> Tensor:
+    tensor = entry.tensor(value).to(device, copy=True)  # `reduce` works in place
+    return reduce(tensor, reduce_op=entry.options.reduce_fx, group=entry.options.sync_dist_group)
 
 
-def merge_metric_state(metric: Any, state: dict[str, Any]) -> None:
-    """Add what a torchmetrics object had accumulated on a rank that a resumed run no longer has."""
-    state = move_data_to_device(state, metric.device)
-    metric._update_count += state["_update_count"]
-    for name, reduce in metric._reductions.items():
-        mine, theirs = getattr(metric, name), state[name]
-        if isinstance(mine, list):
-            mine += theirs
-        elif _concatenates(reduce):
-            setattr(metric, name, reduce([mine, theirs]))
-        elif reduce is not None:
-            setattr(metric, name, reduce(torch.stack([mine, theirs])))
-
-
-def _concatenates(reduction: Any) -> bool:
-    return getattr(reduction, "__name__", "") == "dim_zero_cat"
+def reduce_as_logged(store: MetricStore, entry: Entry, strategy: Any) -> None:
+    """Give a `sync_dist` step value to the user's `reduce` at once, as Lightning does, in place of `sync_step`."""
+    reduce = users_reduce(strategy)
+    if reduce is not None and entry.options.on_step and (store.distributed or strategy.is_distributed):
+        entry.latest = _through(reduce, entry, entry.latest, strategy.root_device)
+        store.unsynced.pop(entry, None)
 
 
 def sync_epoch(store: MetricStore, strategy: Any) -> None:
@@ -143,5 +122,9 @@ def sync_epoch(store: MetricStore, strategy: Any) -> None:
             )
             entry.result = None
             entry.epoch_value()
+        elif len(parts) == strategy.world_size and (reduce := users_reduce(strategy)) is not None:
+            entry.result = _through(reduce, entry, entry.total, strategy.root_device)
+            if entry.options.reduce_fx == "mean":
+                entry.result = entry.result / _through(reduce, entry, entry.weight, strategy.root_device)
         else:
             entry.result = _like(entry, entry.total, _reduce(entry.options.reduce_fx, parts))

@@ -36,11 +36,15 @@ class _Detour:
             self.attributes["forward"] = self.own_forward
 
 
-def call_through(wrapper: Module, module: Module, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Call a method of `module` as if it were the forward of the wrapper around it, which has work to do then."""
-    detour = _Detour(module, method)
-    detour.attributes["forward"] = detour.forward
-    try:
-        return wrapper(*args, **kwargs)
-    finally:
-        detour.end()
+def through(wrapper: Module, module: Module, method: Callable[..., Any]) -> Callable[..., Any]:
+    """A method of `module`, to be run as if it were the forward of the wrapper around it, which has work to do then."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        detour = _Detour(module, method)
+        detour.attributes["forward"] = detour.forward
+        try:
+            return wrapper(*args, **kwargs)
+        finally:
+            detour.end()
+
+    return call

@@ -1,6 +1,8 @@
 """Floating-point formats: what is cast, when, and how gradients are scaled and clipped."""
 
 import contextlib
+import itertools
+import operator
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -12,11 +14,12 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import LBFGS, Optimizer
 
-from fulmen._torch import is_dtensor, is_unscaled, step_method
+from fulmen._torch import has_dtensor, is_dtensor, is_unscaled, step_method
 from fulmen.dialect import current_dialect
 from fulmen.utilities.apply_func import apply_to_collection
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 
+NO_CONTEXT = contextlib.nullcontext()  # one for all, as making one would add to every step
 SHORT_NAMES = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 DTYPES = {
     "64-true": torch.float64,
@@ -26,6 +29,7 @@ DTYPES = {
     "bf16-true": torch.bfloat16,
     "bf16-mixed": torch.bfloat16,
 }
+_PARAMETERS_OF = operator.itemgetter("params")
 
 
 def cast_floats(data: Any, dtype: torch.dtype) -> Any:
@@ -55,7 +59,7 @@ def clip_by_norm(
 ) -> Tensor:
     """`clip_grad_norm_`, also where gradients are sharded over one device mesh or several."""
     parameters = list(parameters)
-    if not any(map(is_dtensor, parameters)):
+    if not has_dtensor(parameters):
         return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite)
     by_mesh = defaultdict(list)
     for parameter in parameters:
@@ -69,6 +73,10 @@ def clip_by_norm(
         for gradient in gradients:
             _local(gradient).mul_(factor.to(gradient.device))
     return total
+
+
+def _backward(tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+    tensor.backward(*args, **kwargs)
 
 
 def _local(tensor: Any) -> Tensor:
@@ -99,7 +107,7 @@ class Precision:
 
     def tensor_init_context(self) -> AbstractContextManager:
         """The context in which new tensors get this precision."""
-        return contextlib.nullcontext()
+        return NO_CONTEXT
 
     def module_init_context(self) -> AbstractContextManager:
         """The context in which new modules get this precision."""
@@ -107,7 +115,7 @@ class Precision:
 
     def forward_context(self) -> AbstractContextManager:
         """The context of every forward pass."""
-        return contextlib.nullcontext()
+        return NO_CONTEXT
 
     def train_step_context(self) -> AbstractContextManager:
         """The context of one kind of step; the other three are alike."""
@@ -120,11 +128,15 @@ class Precision:
         return tensor
 
     def backward(self, tensor: Tensor, model: Module | None = None, *args: Any, **kwargs: Any) -> None:
-        """Compute gradients. The Trainer passes its optimizer first among `args`."""
-        if not self.for_fabric and args and (args[0] is None or isinstance(args[0], Optimizer)):
+        """Compute gradients. The Trainer passes its optimizer first among `args`, and has its module compute them."""
+        if kwargs:
+            kwargs.pop("optimizer", None)
+        if self.for_fabric:
+            tensor.backward(*args, **kwargs)
+            return
+        if args and (args[0] is None or isinstance(args[0], Optimizer)):
             args = args[1:]
-        kwargs.pop("optimizer", None)
-        tensor.backward(*args, **kwargs)
+        getattr(model, "_call_backward", _backward)(tensor, *args, **kwargs)
 
     def post_backward(self, tensor: Tensor, module: Module | None) -> Any:
         """Runs once the gradients exist."""
@@ -140,7 +152,7 @@ class Precision:
 
     def main_params(self, optimizer: Optimizer) -> Iterator[Tensor]:
         """The parameters that an optimizer updates."""
-        return (parameter for group in optimizer.param_groups for parameter in group["params"])
+        return itertools.chain.from_iterable(map(_PARAMETERS_OF, optimizer.param_groups))
 
     def unscale_gradients(self, optimizer: Optimizer) -> None:
         """Undo loss scaling. A second call within one step does nothing."""

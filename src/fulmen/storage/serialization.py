@@ -19,8 +19,8 @@ from fulmen import _torch
 from fulmen.storage import files, pickling
 from fulmen.storage.files import AnyPath
 from fulmen.storage.limits import Allowance, TooLargeError
+from fulmen.storage.migrations import FORMAT_VERSION
 
-FORMAT_VERSION = 1  # of `checkpoint["fulmen"]`
 _CHUNK_BYTES = 4 * 2**20
 _ZIP_MAGIC = b"PK\x03\x04"
 _PRE_ZIP_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")  # torch.save's format before torch 1.6

@@ -13,6 +13,9 @@ from fulmen.utilities.warnings import PossibleUserWarning
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
 
+FLAGS_OF_19 = """amp_backend amp_level auto_lr_find auto_scale_batch_size auto_select_gpus gpus ipus move_metrics_to_cpu
+multiple_trainloader_mode num_processes replace_sampler_ddp resume_from_checkpoint tpu_cores
+track_grad_norm""".split()  # noqa: SIM905
 _HOOKS_OF_19 = [f"{stage}_{end}" for stage in ("training", "validation", "test") for end in ("step_end", "epoch_end")]
 _PARAMETERS_OF_19 = {"optimizer_idx", "opt_idx", "hiddens", "on_tpu", "using_lbfgs"}
 # Hooks that 1.9 called with more arguments, and the most that a 2.x version can require.
@@ -82,18 +85,12 @@ def has_signature_of_19(name: str, hook: Any, leading: int) -> bool:
     return required > leading + most or not _PARAMETERS_OF_19.isdisjoint(positional_names(hook))
 
 
-def _is_called_by_its_class(module: Any, name: str) -> bool:
-    classes = [cls for cls in type(module).__mro__ if cls not in LightningModule.__mro__]
-    functions = [it for cls in classes for key, it in vars(cls).items() if key != name and hasattr(it, "__code__")]
-    return any(name in function.__code__.co_names for function in functions)
-
-
 def signs_of_19(trainer: Trainer) -> list[str]:
     """The hooks of the module and the callbacks that only Lightning 1.9 would call as they are written."""
     module = trainer.lightning_module
     found = [name for name in _HOOKS_OF_19 if is_overridden(name, module)]
-    if not trainer.dialect.legacy_api:  # in 2.x code, such a name may be a helper's
-        found = [it for it in found if accepts(getattr(module, it), 1) and not _is_called_by_its_class(module, it)]
+    if not trainer.dialect.old_hooks:  # in 2.x code, such a name may be a helper's
+        found = [name for name in found if accepts(getattr(module, name), 1)]
     found += ["truncated_bptt_steps"] if module.truncated_bptt_steps else []
     for owner in (module, *trainer.callbacks):
         for name in (*ARGUMENTS_IN_2, *BATCH_HOOK_ARGUMENTS):

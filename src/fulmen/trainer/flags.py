@@ -13,15 +13,13 @@ from typing import Any, TypeVar, cast
 import torch
 
 from fulmen.dialect import current_dialect
+from fulmen.trainer.checks import FLAGS_OF_19
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice, did_you_mean
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
 
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
 LIMITS = ("limit_train_batches", "limit_val_batches", "limit_test_batches", "limit_predict_batches")
-FLAGS_OF_19 = """amp_backend amp_level auto_lr_find auto_scale_batch_size auto_select_gpus gpus ipus move_metrics_to_cpu
-multiple_trainloader_mode num_processes replace_sampler_ddp resume_from_checkpoint tpu_cores
-track_grad_norm""".split()  # noqa: SIM905
 _DEFAULTS = {
     "logger": True,
     "enable_checkpointing": True,
@@ -53,14 +51,15 @@ def with_outside_flags(init: Constructor) -> Constructor:
         variables = {name: os.environ.get(f"PL_TRAINER_{name.upper()}") for name in known}
         kwargs = {name: _literal(text) for name, text in variables.items() if text} | kwargs
         old_style = args or isinstance(kwargs.get("accumulate_grad_batches"), Mapping) or set(kwargs) - set(names)
-        if old_style or current_dialect().legacy_api:
+        if old_style or current_dialect().old_constructors:
             from fulmen.legacy.flags import construct
 
             construct(self, init, args, kwargs)
         else:
             init(self, **kwargs)
 
-    if current_dialect().legacy_api:  # packages pass on whichever of their settings the signature names
+    constructor.takes_flags_of_19 = True  # type: ignore[attr-defined]
+    if current_dialect().old_constructors:  # packages pass on whichever of their settings the signature names
         from fulmen.legacy.flags import SIGNATURE
 
         constructor.__signature__ = SIGNATURE  # type: ignore[attr-defined]
@@ -108,9 +107,9 @@ def resolve_flags(given: dict[str, Any]) -> dict[str, Any]:
     flags.update({name: default for name, default in _DEFAULTS.items() if flags[name] is None})
     _check_numbers(flags)
 
-    interval, flags["_val_check_time_interval"] = flags["val_check_interval"], None
+    interval, flags["validation_seconds"] = flags["val_check_interval"], None
     if isinstance(interval, (str, timedelta, Mapping)):
-        flags["_val_check_time_interval"] = _seconds(interval)
+        flags["validation_seconds"] = _seconds(interval)
     else:
         flags["val_check_interval"] = _batch_count("val_check_interval", interval)
         if interval == 0:
@@ -129,7 +128,7 @@ def resolve_flags(given: dict[str, Any]) -> dict[str, Any]:
         flags["num_sanity_val_steps"] = math.inf
     if batches := int(flags["fast_dev_run"]):
         flags.update(dict.fromkeys(LIMITS, batches), max_steps=batches, max_epochs=1, num_sanity_val_steps=0)
-        flags.update(val_check_interval=1.0, _val_check_time_interval=None, check_val_every_n_epoch=1)
+        flags.update(val_check_interval=1.0, validation_seconds=None, check_val_every_n_epoch=1)
         flags["fast_dev_run"] = batches == 1 or batches
         rank_zero_info(f"fast_dev_run: each loop takes {batches} batch(es), with no logs and no checkpoints.")
     return flags

@@ -35,7 +35,7 @@ def _slurm(trainer: Trainer) -> Any:
 @contextlib.contextmanager
 def handling_signals(trainer: Trainer) -> Iterator[None]:
     """Turn SIGTERM, and SLURM's warning, into flags that the loop acts on. A handler of the user's still runs."""
-    trainer._preempted, trainer.received_sigterm, trainer.raised_flags = None, False, frozenset()
+    trainer.fit_loop.preempted, trainer.received_sigterm, trainer.raised_flags = None, False, frozenset()
     flags = {signal.SIGTERM: _SIGTERM} if threading.current_thread() is threading.main_thread() else {}
     if flags and (slurm := _slurm(trainer)) is not None and slurm.requeue_signal is not None:
         flags[slurm.requeue_signal] = _REQUEUE
@@ -66,13 +66,14 @@ def _note(trainer: Trainer, flags: Any) -> None:
         trainer.received_sigterm = True
     if _SHOULD_STOP in flags:
         trainer.should_stop = True
-    trainer._preempted = trainer._preempted or next((flag for flag in (_REQUEUE, _SIGTERM) if flag in flags), None)
+    loop = trainer.fit_loop
+    loop.preempted = loop.preempted or next((flag for flag in (_REQUEUE, _SIGTERM) if flag in flags), None)
 
 
 def act_on_flags(trainer: Trainer) -> None:
-    """After a batch. Several ranks first finish accumulating, as each holds gradients of its own until then."""
+    """After a batch, stop if a signal asks for it. Several ranks first finish their window, to save no gradients."""
     _note(trainer, trainer.raised_flags)
-    if trainer._preempted and not (trainer.world_size > 1 and trainer.fit_loop._should_accumulate()):
+    if trainer.fit_loop.preempted and not (trainer.world_size > 1 and trainer.fit_loop._should_accumulate()):
         stop(trainer)
 
 
@@ -85,15 +86,15 @@ def agree_to_stop(trainer: Trainer) -> None:
 
 
 def until_preempted(trainer: Trainer, batches: Iterator[Any]) -> Iterator[Any]:
-    """A validation's batches on several ranks. It may outlast the time to save in, so it is left and later redone."""
+    """Yield a validation's batches on several ranks, but stop at a signal: the job may be killed before they end."""
     flags = trainer.strategy.flags
     for step, batch in enumerate(batches):
         yield batch
-        if trainer._preempted or not flags.foresee(step).isdisjoint((_SIGTERM, _REQUEUE)):
+        if trainer.fit_loop.preempted or not flags.foresee(step).isdisjoint((_SIGTERM, _REQUEUE)):
             break
     for pending in trainer.strategy.exchange(list(flags.pending), "the end of a validation loader"):
         _note(trainer, pending)
-    if trainer._preempted:
+    if trainer.fit_loop.preempted:
         stop(trainer)
 
 
@@ -103,14 +104,14 @@ def agree_between_epochs(trainer: Trainer) -> None:
     for should_stop, flags in trainer.strategy.exchange(mine, "the end of a training epoch"):
         trainer.should_stop = trainer.should_stop or should_stop
         _note(trainer, flags)
-    if trainer._preempted:
+    if trainer.fit_loop.preempted:
         stop(trainer)
 
 
 def stop(trainer: Trainer) -> NoReturn:
     """Save where the next run will look, and exit."""
     savers = _savers(trainer)
-    if trainer._preempted == _REQUEUE:
+    if trainer.fit_loop.preempted == _REQUEUE:
         number = trainer.strategy.broadcast(max(requeue_checkpoints(trainer.default_root_dir), default=0) + 1)
         trainer.save_checkpoint(os.path.join(trainer.default_root_dir, f"hpc_ckpt_{number}.ckpt"))
         getattr(trainer.strategy.checkpoint_io, "wait", lambda: None)()

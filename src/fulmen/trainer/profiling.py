@@ -12,6 +12,7 @@ from fulmen.core.datamodule import LightningDataModule
 from fulmen.core.module import LightningModule
 from fulmen.data.feed import Feed
 from fulmen.profilers.profiler import PassThroughProfiler
+from fulmen.trainer.context import RunContext
 
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
@@ -33,26 +34,26 @@ def timed(profiler: Any, action: str, function: Callable[..., Any]) -> Callable[
     return call
 
 
-def _timed_finder(trainer: Trainer, find: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
+def _timed_finder(profiler: Any, find: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
     """A replacement for `Hooks.find` whose hooks report to the profiler."""
 
     def find_timed(owner: Any, name: str) -> Any:
         hook = find(owner, name)
-        return hook and timed(trainer.profiler, f"{_label(owner)}.{name}", hook)
+        return hook and timed(profiler, f"{_label(owner)}.{name}", hook)
 
     return find_timed
 
 
 @contextlib.contextmanager
-def profiled(trainer: Trainer) -> Iterator[None]:
+def profiled(trainer: Trainer, context: RunContext) -> Iterator[None]:
     """Report hooks, epochs, batches and saves to the profiler for the length of a run."""
     parts = [
         (trainer.fit_loop, "advance", "run_training_epoch"),
-        (trainer.fit_loop.epoch_loop.optimization, "run_batch", "run_training_batch"),
+        (trainer.fit_loop.epoch_loop.train_step, "train", "run_training_batch"),
         (trainer, "save_checkpoint", "save_checkpoint"),
     ]
     parts = [part for part in parts if part[1] not in vars(part[0])]  # a patch of the user's stays as it is
-    trainer._hooks.find = _timed_finder(trainer, trainer._hooks.find)
+    context.hooks.find, context.hooks.skipped = _timed_finder(trainer.profiler, context.hooks.find), frozenset()
     for owner, name, action in parts:
         setattr(owner, name, timed(trainer.profiler, action, getattr(owner, name)))
     try:
@@ -62,7 +63,7 @@ def profiled(trainer: Trainer) -> Iterator[None]:
             delattr(owner, name)
 
 
-def time_fetches(trainer: Trainer, feed: Feed, action: str) -> None:
+def time_fetches(context: RunContext, feed: Feed, action: str) -> None:
     """Report the waits for a feed's batches, if there is a profiler."""
-    if not isinstance(trainer.profiler, PassThroughProfiler):
-        vars(feed)["_pull"] = timed(trainer.profiler, action, feed._pull)
+    if not isinstance(profiler := context.settings.profiler, PassThroughProfiler):
+        vars(feed)["_pull"] = timed(profiler, action, feed._pull)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,8 @@ from fulmen.loggers.csv_logs import CSVLogger
 from fulmen.loggers.tensorboard import TensorBoardLogger
 from fulmen.runtime.precision import SHORT_NAMES
 from fulmen.storage import files
+from fulmen.trainer.context import RunContext
+from fulmen.trainer.loops.base import view_of
 from fulmen.trainer.loops.sources import shown_loaders
 from fulmen.trainer.states import RunningStage, TrainerStatus
 from fulmen.utilities.apply_func import read_scalars
@@ -19,27 +22,11 @@ from fulmen.utilities.overrides import is_overridden
 
 if TYPE_CHECKING:
     from fulmen.core.callback import Callback
-    from fulmen.dialect import Dialect
-    from fulmen.metrics.reports import Reports
     from fulmen.runtime.strategies.base import Strategy
     from fulmen.trainer.loops.evaluation import EvaluationLoop
     from fulmen.trainer.loops.fit import FitLoop
     from fulmen.trainer.loops.prediction import PredictionLoop
-    from fulmen.trainer.progress import Progress
     from fulmen.trainer.states import TrainerState
-
-
-def _from(path: str, doc: str, writable: bool = False) -> Any:
-    """A property that stands for an attribute of one of the Trainer's parts."""
-    owner, name = path.split(".")
-
-    def get(self: Any) -> Any:
-        return getattr(getattr(self, owner), name)
-
-    def assign(self: Any, value: Any) -> None:
-        setattr(getattr(self, owner), name, value)
-
-    return property(get, assign if writable else None, doc=doc)
 
 
 def _stage(stage: RunningStage) -> Any:
@@ -61,7 +48,7 @@ class _Of19:
             return self
         from fulmen.legacy.members import member
 
-        return member(trainer, self.name)
+        return member(trainer, owner or type(trainer), self.name)
 
 
 class Members19:
@@ -79,8 +66,6 @@ class TrainerProperties:
     """The read-only side of the Trainer."""
 
     callbacks: list[Callback]
-    dialect: Dialect
-    progress: Progress
     state: TrainerState
     validate_loop: EvaluationLoop
     test_loop: EvaluationLoop
@@ -88,36 +73,41 @@ class TrainerProperties:
     accumulate_grad_batches: int
     limit_val_batches: Any
     num_sanity_val_steps: Any
-    _ckpt_path: Any
+    _context: RunContext
     _default_root_dir: str
     _fit_loop: FitLoop
     _loggers: list[Any]
-    _reports: Reports
-    _strategy: Strategy
 
-    accelerator = _from("_strategy.accelerator", "The kind of hardware.")
-    precision_plugin = _from("_strategy.precision_plugin", "The precision plugin.")
-    lightning_module = _from("_strategy.lightning_module", "The module, without wrappers.")
-    model = _from("_strategy.model", "The module, inside the strategy's wrapper if there is one.", writable=True)
-    optimizers = _from("_strategy.optimizers", "The optimizers of the latest fit.", writable=True)
-    lr_scheduler_configs = _from("_strategy.lr_scheduler_configs", "The schedulers, each with its settings.")
-    global_rank = _from("_strategy.global_rank", "This process's number in the whole job.")
-    local_rank = _from("_strategy.local_rank", "This process's number on its machine.")
-    node_rank = _from("_strategy.node_rank", "This machine's number.")
-    world_size = _from("_strategy.world_size", "The number of processes.")
-    num_nodes = _from("_strategy.num_nodes", "The number of machines.")
-    is_global_zero = _from("_strategy.is_global_zero", "Whether this is the first process of the job.")
-    distributed_sampler_kwargs = _from("_strategy.distributed_sampler_kwargs", "How data is shared out, or None.")
-    current_epoch = _from("progress.epoch", "The epoch, counted from 0.")
-    global_step = _from("progress.global_step", "The optimizer steps taken so far.")
-    is_last_batch = _from("progress.is_last_batch", "Whether the current training batch ends its epoch.")
-    max_epochs = _from("_fit_loop.max_epochs", "The most epochs to train.")
-    min_epochs = _from("_fit_loop.min_epochs", "The epochs to train before a request to stop is heeded.")
-    max_steps = _from("_fit_loop.max_steps", "The most optimizer steps to take.")
-    min_steps = _from("_fit_loop.min_steps", "The steps to take before a request to stop is heeded.")
-    num_training_batches = _from("_fit_loop.max_batches", "The batches in an epoch; infinite if unknown.", True)
-    num_test_batches = _from("test_loop.max_batches", "The batches of each test loader.")
-    num_predict_batches = _from("predict_loop.max_batches", "The batches of each prediction loader.")
+    dialect = view_of("_context.dialect", "Which version of Lightning this Trainer behaves as.", writable=True)
+    progress = view_of("_context.progress", "The counters of the fit.", writable=True)
+    is_filler_step = view_of("_context.is_filler_step", "Whether this batch is a repeat that must not count.", True)
+    accelerator = view_of("_context.strategy.accelerator", "The kind of hardware.")
+    precision_plugin = view_of("_context.strategy.precision_plugin", "The precision plugin.")
+    lightning_module = view_of("_context.strategy.lightning_module", "The module, without wrappers.")
+    model = view_of(
+        "_context.strategy.model", "The module, inside the strategy's wrapper if there is one.", writable=True
+    )
+    optimizers = view_of("_context.strategy.optimizers", "The optimizers of the latest fit.", writable=True)
+    lr_scheduler_configs = view_of("_context.strategy.lr_scheduler_configs", "The schedulers, each with its settings.")
+    global_rank = view_of("_context.strategy.global_rank", "This process's number in the whole job.")
+    local_rank = view_of("_context.strategy.local_rank", "This process's number on its machine.")
+    node_rank = view_of("_context.strategy.node_rank", "This machine's number.")
+    world_size = view_of("_context.strategy.world_size", "The number of processes.")
+    num_nodes = view_of("_context.strategy.num_nodes", "The number of machines.")
+    is_global_zero = view_of("_context.strategy.is_global_zero", "Whether this is the first process of the job.")
+    distributed_sampler_kwargs = view_of(
+        "_context.strategy.distributed_sampler_kwargs", "How data is shared out, or None."
+    )
+    current_epoch = view_of("_context.progress.epoch", "The epoch, counted from 0.")
+    global_step = view_of("_context.progress.global_step", "The optimizer steps taken so far.")
+    is_last_batch = view_of("_context.progress.is_last_batch", "Whether the current training batch ends its epoch.")
+    max_epochs = view_of("_fit_loop.max_epochs", "The most epochs to train.")
+    min_epochs = view_of("_fit_loop.min_epochs", "The epochs to train before a request to stop is heeded.")
+    max_steps = view_of("_fit_loop.max_steps", "The most optimizer steps to take.")
+    min_steps = view_of("_fit_loop.min_steps", "The steps to take before a request to stop is heeded.")
+    num_training_batches = view_of("_fit_loop.max_batches", "The batches in an epoch; infinite if unknown.", True)
+    num_test_batches = view_of("test_loop.max_batches", "The batches of each test loader.")
+    num_predict_batches = view_of("predict_loop.max_batches", "The batches of each prediction loader.")
     training = _stage(RunningStage.TRAINING)
     sanity_checking = _stage(RunningStage.SANITY_CHECKING)
     validating = _stage(RunningStage.VALIDATING)
@@ -132,17 +122,16 @@ class TrainerProperties:
     @property
     def strategy(self) -> Strategy:
         """What places the module on its devices and connects the processes."""
-        return self._strategy
+        return self._context.strategy
 
-    @property
-    def fit_loop(self) -> FitLoop:
-        """The loop over epochs. A subclass of `FitLoop` can be assigned."""
-        return self._fit_loop
-
-    @fit_loop.setter
-    def fit_loop(self, loop: FitLoop) -> None:
+    def _set_fit_loop(self, loop: FitLoop) -> None:
         self._fit_loop = loop
         loop.attach(self)  # type: ignore[arg-type]
+
+    # Each batch reads this, and an `attrgetter` is quicker than a function of ours.
+    fit_loop: FitLoop = property(  # type: ignore[assignment]
+        attrgetter("_fit_loop"), _set_fit_loop, doc="The loop over epochs. A subclass of `FitLoop` can be assigned."
+    )
 
     @property
     def _active_loop(self) -> Any:
@@ -159,7 +148,7 @@ class TrainerProperties:
     @property
     def evaluating(self) -> bool:
         """Whether a validation, a test or (but in 1.9) a sanity check is running."""
-        if self.sanity_checking and self.dialect.legacy_api:
+        if self.sanity_checking and not self.dialect.sanity_check_is_evaluating:
             return False
         return self.state.stage is not None and self.state.stage.evaluating
 
@@ -173,7 +162,7 @@ class TrainerProperties:
     @property
     def device_ids(self) -> list[int]:
         """The indices of the devices in use on this machine."""
-        indices = [it if isinstance(it, int) else getattr(it, "index", None) for it in self._strategy.parallel_devices]
+        indices = [it if isinstance(it, int) else getattr(it, "index", None) for it in self.strategy.parallel_devices]
         return [index if isinstance(index, int) else position for position, index in enumerate(indices)]
 
     @property
@@ -184,14 +173,14 @@ class TrainerProperties:
     @property
     def precision(self) -> Any:
         """The precision's name, such as "bf16-mixed"."""
-        name = self._strategy.precision_plugin.precision
+        name = self.strategy.precision_plugin.precision
         short = {long: short for short, long in SHORT_NAMES.items()}.get(name, name)
         return str(short) if self.dialect.short_precision_names else name
 
     @property
     def scaler(self) -> Any:
         """The gradient scaler of "16-mixed", or None."""
-        return getattr(self._strategy.precision_plugin, "scaler", None)
+        return getattr(self.strategy.precision_plugin, "scaler", None)
 
     # Data
 
@@ -299,21 +288,22 @@ class TrainerProperties:
     @property
     def callback_metrics(self) -> dict[str, Any]:
         """The latest value of everything logged, as tensors. Reading it never communicates with other ranks."""
-        self._reports.publish()
-        return self._reports.for_callbacks
+        self._context.reports.publish()
+        return self._context.reports.for_callbacks
 
     @property
     def logged_metrics(self) -> dict[str, Any]:
         """The latest values that are meant for the loggers."""
-        self._reports.publish()
-        return self._reports.logged
+        self._context.reports.publish()
+        return self._context.reports.logged
 
     @property
     def progress_bar_metrics(self) -> dict[str, Any]:
         """The latest values logged with `prog_bar=True`, as numbers."""
-        self._reports.publish()
-        self._reports.for_bar.update(read_scalars(self._reports.for_bar))
-        return self._reports.for_bar
+        reports = self._context.reports
+        reports.publish()
+        reports.for_bar.update(read_scalars(reports.for_bar))
+        return reports.for_bar
 
     @property
     def default_root_dir(self) -> str:
@@ -327,13 +317,13 @@ class TrainerProperties:
         logger = self.logger
         own_folder = isinstance(logger, (TensorBoardLogger, CSVLogger))
         folder = self.default_root_dir if logger is None else logger.log_dir if own_folder else logger.save_dir
-        return self._strategy.broadcast(folder)
+        return self.strategy.broadcast(folder)
 
     @property
     def ckpt_path(self) -> Any:
         """The checkpoint that the latest run restored. One that you assign is used by every later run."""
-        return self._ckpt_path
+        return self._context.ckpt_path
 
     @ckpt_path.setter
     def ckpt_path(self, path: Any) -> None:
-        self._ckpt_path = self._assigned_ckpt_path = path
+        self._context.ckpt_path = self._assigned_ckpt_path = path

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fulmen.metrics.reports import log_hyperparameters
 from fulmen.profilers.profiler import PassThroughProfiler
 from fulmen.trainer import preemption, spawned
 from fulmen.trainer.checks import check_module, signs_of_19
+from fulmen.trainer.context import RunContext
 from fulmen.trainer.defaults import with_module_callbacks
+from fulmen.trainer.hyperparameters import drop_unpicklable_hyperparameters, log_hyperparameters
 from fulmen.trainer.profiling import profiled
 from fulmen.trainer.resuming import checkpoints, locate
 from fulmen.trainer.states import RunningStage, TrainerFn, TrainerStatus
@@ -33,8 +34,9 @@ _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 @dataclasses.dataclass
 class Request:
-    """The arguments of a run that must reach the processes which carry it out."""
+    """What the processes that carry out a run need, besides the Trainer."""
 
+    context: RunContext
     ckpt_path: Any
     weights_only: bool | None
     parts: frozenset[str] = frozenset(checkpoints.PARTS)
@@ -51,7 +53,7 @@ def launch(trainer: Trainer, request: Request) -> Any:
             return launcher.launch(run, trainer, request)
         for logger in trainer.loggers:
             _ = logger.version  # chosen now, so that all processes and later runs agree on it
-        return spawned.adopt(trainer, launcher.launch(_run_spawned, trainer, request))
+        return spawned.adopt(trainer, request.context, launcher.launch(_run_spawned, trainer, request))
     except BaseException as error:
         trainer.state.status, trainer.state.stage = TrainerStatus.INTERRUPTED, None
         if not isinstance(error, KeyboardInterrupt):
@@ -64,14 +66,14 @@ def launch(trainer: Trainer, request: Request) -> Any:
 
 def _run_spawned(trainer: Trainer, request: Request) -> Any:
     trainer.lightning_module.trainer = trainer  # a module is pickled without it
-    return spawned.collect(trainer, run(trainer, request))
+    return spawned.collect(trainer, request.context, run(trainer, request))
 
 
 def run(trainer: Trainer, request: Request) -> Any:
     """The run, on one rank."""
-    hooks, fitting = trainer._hooks, trainer.state.fn is TrainerFn.FITTING
-    hooks.module, hooks.current, hooks.turn, hooks.unfinished = trainer.lightning_module, None, (None, None), None
-    hooks.find = getattr
+    context, hooks, fitting = request.context, request.context.hooks, trainer.state.fn is TrainerFn.FITTING
+    hooks.reset()
+    hooks.module = trainer.lightning_module
     with contextlib.ExitStack() as stack:
         try:
             checkpoint = _set_up(trainer, request, stack)
@@ -85,19 +87,21 @@ def run(trainer: Trainer, request: Request) -> Any:
             if not trainer.dialect.always_zero_grad_for_validation:
                 trainer.lightning_module.zero_grad()
             if fitting:
-                _fit(trainer)
+                _check_sanity(trainer, context)
+                with _training(context):
+                    trainer.fit_loop.run()
             results = None if fitting else trainer._active_loop.run()
-            _release(trainer)
+            _release(trainer, context)
             if fitting:
                 preemption.clear_after_finished_run(trainer)
                 hooks.on_all("on_fit_end")
-            _tear_down(trainer)
+            _tear_down(trainer, context)
         except TunerExit:
             results = None
-            _release(trainer)
-            _tear_down(trainer)
+            _release(trainer, context)
+            _tear_down(trainer, context)
         except BaseException as error:
-            _interrupt(trainer, error)
+            _interrupt(trainer, context, error)
             raise
         trainer.state.status, trainer.state.stage = TrainerStatus.FINISHED, None
     return results
@@ -105,32 +109,33 @@ def run(trainer: Trainer, request: Request) -> Any:
 
 def _set_up(trainer: Trainer, request: Request, stack: contextlib.ExitStack) -> dict[str, Any] | None:
     """Everything up to a module on its device, with its optimizers. Returns the checkpoint, if one is restored."""
-    hooks, strategy, module, dialect = trainer._hooks, trainer.strategy, trainer.lightning_module, trainer.dialect
+    context = request.context
+    hooks, strategy, module, dialect = context.hooks, context.strategy, trainer.lightning_module, context.dialect
     stage: Any = trainer.state.fn
-    trainer._reports.clear()
-    trainer._use_store(None)
+    context.reports.clear()
+    context.log_to(None)
     trainer.fit_loop.epoch_loop.store.reset()
-    checkpoints.drop_unpicklable_hyperparameters(module)
+    drop_unpicklable_hyperparameters(module)
     trainer.callbacks = with_module_callbacks(trainer.callbacks, hooks.on_module("configure_callbacks"))
     check_module(trainer, stage.value)
     if stage is TrainerFn.FITTING:
         _settle_limits(trainer)
-    if (signs := signs_of_19(trainer)) or dialect.legacy_api or trainer._legacy_flags:
+    if (signs := signs_of_19(trainer)) or dialect.old_hooks or context.options.flags_of_19:
         from fulmen.legacy.engage import engage
 
-        stack.enter_context(engage(trainer, signs))
+        stack.enter_context(engage(trainer, context, signs))
 
     if dialect.prepare_data_first:
-        _prepare_data(trainer, wait=False)
+        _prepare_data(trainer, context, wait=False)
     strategy.setup_environment()
     if not isinstance(trainer.profiler, PassThroughProfiler):
         trainer.profiler._lightning_module = module
         trainer.profiler.setup(
             stage=stage, local_rank=trainer.local_rank if trainer.world_size > 1 else None, log_dir=trainer.log_dir
         )
-        stack.enter_context(profiled(trainer))
+        stack.enter_context(profiled(trainer, context))
     if not dialect.prepare_data_first:
-        _prepare_data(trainer, wait=True)
+        _prepare_data(trainer, context, wait=True)
         module._device = strategy.root_device
     for logger in trainer.loggers:
         getattr(logger, "experiment", None)  # made before `setup`, which may write to its folder
@@ -142,7 +147,7 @@ def _set_up(trainer: Trainer, request: Request, stack: contextlib.ExitStack) -> 
     strategy.barrier("after setup")
 
     def restore() -> dict[str, Any] | None:
-        checkpoint = locate.load(trainer, request.ckpt_path, request.weights_only)
+        context.ckpt_path, checkpoint = locate.load(trainer, request.ckpt_path, request.weights_only)
         if checkpoint is not None:
             checkpoints.restore_modules(trainer, checkpoint, request.parts)
         return checkpoint
@@ -165,12 +170,12 @@ def _set_up(trainer: Trainer, request: Request, stack: contextlib.ExitStack) -> 
     return restore() if late else checkpoint
 
 
-def _prepare_data(trainer: Trainer, wait: bool) -> None:
+def _prepare_data(trainer: Trainer, context: RunContext, wait: bool) -> None:
     for owner in (trainer.datamodule, trainer.lightning_module):
         if is_overridden("prepare_data", owner):
             per_node = getattr(owner, "prepare_data_per_node", True)
             if trainer.local_rank == 0 and (per_node or trainer.node_rank == 0):
-                trainer._hooks.on(owner, "prepare_data")
+                context.hooks.on(owner, "prepare_data")
             if wait:
                 trainer.strategy.barrier("prepare_data")
 
@@ -204,39 +209,42 @@ def _settle_limits(trainer: Trainer) -> None:
         fit_loop.min_epochs = int(fit_loop.min_steps is not None)
 
 
-def _fit(trainer: Trainer) -> None:
+def _check_sanity(trainer: Trainer, context: RunContext) -> None:
+    """Try a few validation batches, so that an error in them shows before an epoch has been trained."""
     fit_loop = trainer.fit_loop
-    fit_loop._validates = trainer.enable_validation
-    skips_sanity = fit_loop.resuming is not None and fit_loop.resuming.skips_sanity_check
-    if fit_loop._validates and trainer.num_sanity_val_steps > 0 and not skips_sanity:
+    fit_loop.validates = trainer.enable_validation
+    is_skipped = fit_loop.resuming is not None and fit_loop.resuming.skips_sanity_check
+    if fit_loop.validates and trainer.num_sanity_val_steps > 0 and not is_skipped:
         with isolate_rng():
             trainer.state.stage = RunningStage.SANITY_CHECKING
-            trainer._hooks.on_callbacks("on_sanity_check_start")
+            context.hooks.on_callbacks("on_sanity_check_start")
             fit_loop.epoch_loop.val_loop.run()
-            trainer._hooks.on_callbacks("on_sanity_check_end")
-            trainer._reports.clear()
+            context.hooks.on_callbacks("on_sanity_check_end")
+            context.reports.clear()
             trainer.state.stage = RunningStage.TRAINING
-    if trainer.dialect.forces_train_mode:
-        trainer.model.train()
-    with (
-        torch.autograd.set_detect_anomaly(True) if trainer._detect_anomaly else contextlib.nullcontext(),
-        torch.enable_grad(),
-    ):
-        fit_loop.run()
 
 
-def _release(trainer: Trainer) -> None:
+@contextlib.contextmanager
+def _training(context: RunContext) -> Iterator[None]:
+    if context.dialect.forces_train_mode:
+        context.strategy.model.train()
+    anomalies = torch.autograd.set_detect_anomaly(True) if context.options.detect_anomaly else contextlib.nullcontext()
+    with anomalies, torch.enable_grad():
+        yield
+
+
+def _release(trainer: Trainer, context: RunContext) -> None:
     if not trainer.interrupted:
-        trainer._reports.publish()
-    trainer._use_store(None)
-    trainer.is_filler_step = False
+        context.reports.publish()
+    context.log_to(None)
+    context.is_filler_step = False
     for loop in (trainer.fit_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
         loop.teardown()
     trainer.strategy.teardown()
 
 
-def _tear_down(trainer: Trainer) -> None:
-    hooks, stage = trainer._hooks, trainer.state.fn
+def _tear_down(trainer: Trainer, context: RunContext) -> None:
+    hooks, stage = context.hooks, trainer.state.fn
     if trainer.datamodule is not None:
         hooks.on(trainer.datamodule, "teardown", stage=stage)
     hooks.on_callbacks("teardown", stage=stage)
@@ -248,15 +256,15 @@ def _tear_down(trainer: Trainer) -> None:
         trainer.profiler.teardown(stage=stage)
 
 
-def _interrupt(trainer: Trainer, error: BaseException) -> None:
+def _interrupt(trainer: Trainer, context: RunContext, error: BaseException) -> None:
     trainer.state.status = TrainerStatus.INTERRUPTED
     try:
         if not isinstance(error, SIGTERMException):
             trainer.strategy.on_exception(error)  # first, so that other ranks learn of it whatever the hooks do
-        trainer._hooks.on_callbacks("on_exception", error)
+        context.hooks.on_callbacks("on_exception", error)
         if trainer.datamodule is not None:
-            trainer._hooks.on(trainer.datamodule, "on_exception", error)
+            context.hooks.on(trainer.datamodule, "on_exception", error)
     finally:
         for logger in trainer.loggers:
             logger.finalize("failed")
-        _release(trainer)
+        _release(trainer, context)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from fulmen.callbacks import ModelCheckpoint
 from fulmen.runtime.state import load_plain_state_dict
+from fulmen.trainer.context import RunContext
 from fulmen.utilities.apply_func import move_data_to_device
 from fulmen.utilities.overrides import is_overridden
 
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
 
 
-def collect(trainer: Trainer, results: Any) -> dict[str, Any] | None:
+def collect(trainer: Trainer, context: RunContext, results: Any) -> dict[str, Any] | None:
     """On every rank, once the run is over. Rank 0 returns the outcome."""
     changed = trainer.state.fn == "fit" or trainer.ckpt_path is not None
     weights = trainer.strategy.lightning_module_state_dict() if changed else None
@@ -23,15 +24,15 @@ def collect(trainer: Trainer, results: Any) -> dict[str, Any] | None:
     outcome = {
         "results": results,
         "weights": weights,
-        "reports": trainer._reports.all(),
+        "reports": context.reports.by_reader(),
         "callbacks": {callback.state_key: callback.state_dict() for callback in trainer.callbacks},
         "folders": {saver.state_key: saver.dirpath for saver in savers},
     }
-    position = {"progress": trainer.progress, "state": trainer.state, "should_stop": trainer.should_stop}
-    return {**move_data_to_device(outcome, "cpu"), "attributes": {**position, "_ckpt_path": trainer.ckpt_path}}
+    position = (context.progress, context.ckpt_path, trainer.state, trainer.should_stop)
+    return {**move_data_to_device(outcome, "cpu"), "position": position}
 
 
-def adopt(trainer: Trainer, outcome: dict[str, Any] | None) -> Any:
+def adopt(trainer: Trainer, context: RunContext, outcome: dict[str, Any] | None) -> Any:
     """In the caller. Returns what the run returned."""
     if outcome is None:  # a machine other than rank 0's
         return None
@@ -41,8 +42,8 @@ def adopt(trainer: Trainer, outcome: dict[str, Any] | None) -> Any:
             module.configure_model()
         # Layers that `setup` made exist only in the other processes.
         load_plain_state_dict(module, outcome["weights"], strict=False)
-    vars(trainer).update(outcome["attributes"])
-    trainer._reports.for_callbacks, trainer._reports.for_bar, trainer._reports.logged = outcome["reports"]
+    context.progress, context.ckpt_path, trainer.state, trainer.should_stop = outcome["position"]
+    context.reports.replace_values(outcome["reports"])
     for callback in trainer.callbacks:
         if callback.state_key in outcome["folders"]:
             callback.dirpath = outcome["folders"][callback.state_key]  # type: ignore[attr-defined]

@@ -11,13 +11,8 @@ from typing import Any, Literal
 from fulmen._torch import is_compiled, uncompiled
 from fulmen.core.callback import Callback
 from fulmen.core.datamodule import ArgparseMethods, LightningDataModule
-from fulmen.core.dispatch import Hooks
 from fulmen.core.module import LightningModule
-from fulmen.core.optimizer import LRSchedulerConfig, parse_optimizers
-from fulmen.dialect import current_dialect
 from fulmen.loggers.logger import Logger
-from fulmen.metrics.reports import Reports
-from fulmen.metrics.store import MetricStore
 from fulmen.profilers import Profiler, resolve_profiler
 from fulmen.runtime.accelerators import Accelerator
 from fulmen.runtime.environments import ClusterEnvironment
@@ -26,14 +21,16 @@ from fulmen.runtime.precision import Precision
 from fulmen.runtime.resolve import resolve
 from fulmen.runtime.strategies.base import Strategy
 from fulmen.storage.checkpoint_io import CheckpointIO
+from fulmen.trainer.context import Options, RunContext
 from fulmen.trainer.defaults import make_callbacks, make_loggers
 from fulmen.trainer.flags import LIMITS, resolve_flags, set_torch_switches, with_outside_flags
 from fulmen.trainer.loops.evaluation import EvaluationLoop
 from fulmen.trainer.loops.fit import FitLoop
 from fulmen.trainer.loops.prediction import PredictionLoop
-from fulmen.trainer.progress import EPOCH_START, Progress
+from fulmen.trainer.progress import EPOCH_START
 from fulmen.trainer.properties import Members19, TrainerProperties
 from fulmen.trainer.resuming import checkpoints, locate
+from fulmen.trainer.resuming.pickles import upgrade_trainer
 from fulmen.trainer.run import Request, compiler_for, launch
 from fulmen.trainer.states import RunningStage, TrainerFn, TrainerState, TrainerStatus
 from fulmen.trainer.trials import trials
@@ -46,7 +43,7 @@ _PLAIN_FLAGS = (
     *LIMITS,
     *"""accumulate_grad_batches barebones check_val_every_n_epoch enable_autolog_hparams fast_dev_run
     gradient_clip_algorithm gradient_clip_val log_every_n_steps num_sanity_val_steps overfit_batches
-    reload_dataloaders_every_n_epochs val_check_interval _val_check_time_interval""".split(),  # noqa: SIM905
+    reload_dataloaders_every_n_epochs val_check_interval""".split(),  # noqa: SIM905
 )
 
 
@@ -72,7 +69,6 @@ class Trainer(TrainerProperties, Members19, ArgparseMethods):
     overfit_batches: int | float
     reload_dataloaders_every_n_epochs: int
     val_check_interval: Any
-    _val_check_time_interval: float | None
 
     @with_outside_flags
     def __init__(
@@ -125,30 +121,29 @@ class Trainer(TrainerProperties, Members19, ArgparseMethods):
     ) -> None:
         flags = resolve_flags({name: value for name, value in locals().items() if name != "self"})
         vars(self).update({name: flags[name] for name in _PLAIN_FLAGS})
-        self.dialect = current_dialect()
-        self._strategy = resolve(accelerator, strategy, devices, num_nodes, precision, plugins, sync_batchnorm)
+        options = Options(
+            compile=compile,
+            detect_anomaly=detect_anomaly,
+            use_distributed_sampler=use_distributed_sampler,
+            pad_evaluation=pad_evaluation,
+            replay_data=replay_data,
+            validation_seconds=flags["validation_seconds"],
+        )
+        runtime = resolve(accelerator, strategy, devices, num_nodes, precision, plugins, sync_batchnorm)
+        self._context = RunContext(self, runtime, options)
         set_torch_switches(deterministic, benchmark)
         self._default_root_dir = os.fspath(default_root_dir or os.getcwd())
-        self._compile, self._detect_anomaly = compile, detect_anomaly
-        self._use_distributed_sampler, self._pad_evaluation = use_distributed_sampler, pad_evaluation
-        self._replay_data, self._combine_train_loaders = replay_data, "max_size_cycle"
-        self._legacy_flags: dict[str, Any] = {}
 
         self.callbacks = make_callbacks(flags)
         self._loggers = make_loggers(flags["logger"], self.default_root_dir, fast_dev_run)
         self.profiler = resolve_profiler(profiler)
         self.datamodule: Any = None
-        self._batch_datamodule: Any = None  # the current run's, whereas `datamodule` stays for later ones
 
-        self.state, self.progress = TrainerState(), Progress()
-        self.should_stop = self.received_sigterm = self.is_filler_step = False
-        self.raised_flags: frozenset[str] = frozenset()  # news from `strategy.flags` that is due in this batch
+        self.state = TrainerState()
+        self.should_stop = self.received_sigterm = False
+        self.raised_flags: frozenset[str] = frozenset()  # the names from `strategy.flags` that are due in this batch
         self.val_check_batch: Any = None
-        self._preempted: str | None = None
-        self._ckpt_path = self._assigned_ckpt_path = None
-        self._told_of_dropped_batches = False
-        self._hooks, self._reports = Hooks(self), Reports(self)
-        self._store: MetricStore | None = None
+        self._assigned_ckpt_path = None
 
         self.fit_loop = FitLoop(min_epochs, flags["max_epochs"])
         self.fit_loop.min_steps, self.fit_loop.max_steps = min_steps, flags["max_steps"]
@@ -175,7 +170,7 @@ class Trainer(TrainerProperties, Members19, ArgparseMethods):
         """
         if isinstance(train_dataloaders, LightningDataModule):
             train_dataloaders, datamodule = None, train_dataloaders
-        ckpt_path = self._legacy_flags.get("resume_from_checkpoint") if ckpt_path is None else ckpt_path
+        ckpt_path = self._context.options.flags_of_19.get("resume_from_checkpoint") if ckpt_path is None else ckpt_path
         if restore is not None and ckpt_path is None and self._assigned_ckpt_path is None:
             raise ValueError("`restore` says what to take from a checkpoint, so it needs a `ckpt_path`.")
         parts = checkpoints.check_parts(restore)
@@ -238,7 +233,7 @@ class Trainer(TrainerProperties, Members19, ArgparseMethods):
         """Write a checkpoint. Call it on every rank for an exact resume; on rank 0 alone it still does not hang."""
         if self.lightning_module is None:
             raise AttributeError("There is no module to save yet. Call `fit`, `validate`, `test` or `predict` first.")
-        self._hooks.module = self.lightning_module
+        self._context.hooks.module = self.lightning_module
         checkpoints.save(self, filepath, bool(weights_only), storage_options)
 
     @contextlib.contextmanager
@@ -262,7 +257,7 @@ class Trainer(TrainerProperties, Members19, ArgparseMethods):
         weights_only: bool | None,
     ) -> Request:
         """Check and connect the arguments that all four entry points share."""
-        compiler = compiler_for(self._compile)
+        compiler = compiler_for(self._context.options.compile)
         if is_compiled(model):
             model, compiler = uncompiled(model), model.dynamo_ctx
         ckpt_path = self._assigned_ckpt_path if ckpt_path is None else ckpt_path
@@ -286,9 +281,8 @@ class Trainer(TrainerProperties, Members19, ArgparseMethods):
         if datamodule is not None and any(given is not None for given in loaders.values()):
             raise MisconfigurationException(f"`trainer.{fn.value}` got both loaders and a data module. Pass only one.")
 
-        self.strategy.connect(model)
-        model.trainer, self._hooks.module = self, model
-        self._batch_datamodule = datamodule
+        self._context.connect(model)
+        model.trainer, self._context.hooks.datamodule = self, datamodule
         if datamodule is not None:
             self.datamodule, datamodule.trainer = datamodule, self
         for loop, given in loaders.items():
@@ -296,30 +290,12 @@ class Trainer(TrainerProperties, Members19, ArgparseMethods):
             loop._data_source.attach(given, model, datamodule)
         stage = RunningStage.TRAINING if fn is TrainerFn.FITTING else RunningStage(fn.value)
         self.state.fn, self.state.status, self.state.stage = fn, TrainerStatus.RUNNING, stage
-        return Request(ckpt_path, weights_only, compiler=compiler)
+        return Request(self._context, ckpt_path, weights_only, compiler=compiler)
 
-    def _build_optimizers(self) -> tuple[list[Any], list[LRSchedulerConfig]]:
-        """The strategy calls this once the parameters are where they will stay."""
-        module, optimization = self.lightning_module, self.fit_loop.epoch_loop.optimization
-        optimizers, configs, optimization.frequencies = parse_optimizers(
-            self._hooks.on_module("configure_optimizers"), module
-        )
-        if len(optimizers) > 1 and module.automatic_optimization and not optimization.takes_several:
-            raise RuntimeError(
-                f"`configure_optimizers` returned {len(optimizers)} optimizers. Set `self.automatic_optimization ="
-                " False` and step them yourself, or give `training_step` an `optimizer_idx` as in Lightning 1.9."
-            )
-        return optimizers, configs
+    def _trials(self, observer: Callback, changes_data: bool = False) -> Any:
+        return trials(self, self._context, observer, changes_data)
 
-    _trials = trials
-
-    def _use_store(self, store: MetricStore | None) -> None:
-        """Choose where `self.log` goes."""
-        if store is not None:
-            store.distributed = self.world_size > 1
-        self._store = None if self.barebones else store
-
-    def _pads_evaluation(self) -> bool:
-        return (
-            getattr(self.strategy, "pads_evaluation", False) if self._pad_evaluation is None else self._pad_evaluation
-        )
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_context" not in state:
+            upgrade_trainer(self)

@@ -15,6 +15,9 @@ from fulmen.core.callback import Callback
 from fulmen.loggers.logger import DummyLogger
 from fulmen.metrics.reports import Reports
 from fulmen.metrics.store import MetricStore
+from fulmen.trainer.context import RunContext
+from fulmen.trainer.loops.switches import Switches
+from fulmen.trainer.loops.training_data import TrainingData
 from fulmen.trainer.progress import BATCH, EPOCH_START, Progress
 from fulmen.trainer.resuming import checkpoints
 from fulmen.trainer.states import RunningStage
@@ -26,7 +29,9 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def trials(trainer: Trainer, observer: Callback, changes_data: bool = False) -> Iterator[Callable[[int], None]]:
+def trials(
+    trainer: Trainer, context: RunContext, observer: Callback, changes_data: bool = False
+) -> Iterator[Callable[[int], None]]:
     """Gives a function that runs the current stage for some steps, with `observer` as the only callback.
 
     The steps run on copies of the loops, so the real ones may be anywhere. The rest is put back on exit.
@@ -47,15 +52,16 @@ def trials(trainer: Trainer, observer: Callback, changes_data: bool = False) -> 
     with ExitStack() as undo:
         undo.enter_context(isolate_rng())
         undo.callback(vars(trainer).update, dict(vars(trainer)))
-        for owner, names in ((trainer._hooks, ("current", "turn", "unfinished")), (trainer.state, ("stage",))):
+        undo.callback(vars(context).update, dict(vars(context)))
+        for owner, names in ((context.hooks, ("current", "turn", "unfinished")), (trainer.state, ("stage",))):
             for name in names:
                 undo.callback(setattr, owner, name, getattr(owner, name))
-        trainer.callbacks, trainer._reports, trainer._hooks.unfinished = [observer], Reports(trainer), None
+        trainer.callbacks, context.reports, context.hooks.unfinished = [observer], Reports(context.strategy), None
         trainer.loggers = [DummyLogger()] if trainer.loggers else []
         undo.enter_context(_restoring_model(trainer))
         yield run
     if changes_data:
-        _reload_data(trainer)
+        _reload_data(trainer, real_loop)
 
 
 @contextmanager
@@ -93,7 +99,8 @@ def _fresh_evaluation(loop: Any) -> Any:
 def _train(trainer: Trainer, real: Any, steps: int) -> None:
     val_loop, store = _fresh_evaluation(real.epoch_loop.val_loop), MetricStore(training=True)
     epoch_loop = _copy_of(real.epoch_loop, val_loop=val_loop, store=store, max_steps=trainer.global_step + steps)
-    loop = _copy_of(real, epoch_loop=epoch_loop, _combined_loader=None, _feed=None, resuming=None, max_batches=1)
+    data, switches = TrainingData(real.context, real.data.source), Switches(real.context)
+    loop = _copy_of(real, epoch_loop=epoch_loop, data=data, switches=switches, resuming=None)
     loop.running_loss, loop._tell_why_done = copy.deepcopy(real.running_loss), lambda: None
     if loop.max_epochs is not None and 0 <= loop.max_epochs <= trainer.current_epoch:
         loop.max_epochs = -1
@@ -110,15 +117,13 @@ def _train(trainer: Trainer, real: Any, steps: int) -> None:
         loop.teardown()
 
 
-def _reload_data(trainer: Trainer) -> None:
-    """Have the real loops ask for their data again."""
+def _reload_data(trainer: Trainer, loop: Any) -> None:
+    """Have the real loop ask for its data again."""
     if trainer.state.fn != "fit":
-        trainer._active_loop._combined_loader = None
+        loop._combined_loader = None
         return
-    loop = trainer.fit_loop
     loop.epoch_loop.val_loop._combined_loader = None
-    if loop._combined_loader is not None and trainer.progress.phase == EPOCH_START:
-        loop._combined_loader, loop._pass_is_fresh = None, False
+    if loop.data.combined is not None and trainer.progress.phase == EPOCH_START:
+        loop.data.combined, loop.data.pass_is_fresh = None, False
         loop.setup_data(iterate=False)
-        if loop._feed is not None:
-            loop._feed.set_epoch(trainer.current_epoch)
+        loop.data.set_epoch(trainer.current_epoch)

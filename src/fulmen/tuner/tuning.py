@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fulmen.callbacks.batch_size_finder import BatchSizeFinder
 from fulmen.callbacks.lr_finder import UPDATES_BY_DEFAULT, LearningRateFinder, LRFinderResult
 from fulmen.core.module import LightningModule
-from fulmen.trainer.trainer import Trainer
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 from fulmen.utilities.seed import isolate_rng
+
+if TYPE_CHECKING:
+    from fulmen.trainer.trainer import Trainer
 
 _METHODS = ("fit", "validate", "test", "predict")
 

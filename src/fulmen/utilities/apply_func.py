@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_HOST = torch.device("cpu")
 _TEXT = (str, bytes, bytearray, range)
 
 
@@ -72,6 +73,14 @@ def move_data_to_device(batch: Any, device: str | int | torch.device) -> Any:
     """Move every tensor, and every object with a `to` method, in a nested batch."""
     if type(device) is not torch.device:
         device = torch.device(device)
+    kind = type(batch)
+    if device == _HOST and (kind is list or kind is tuple or kind is dict):
+        # A step on the CPU can be short enough for the walk below to show. Most of its batches need none.
+        for item in batch.values() if kind is dict else batch:
+            if type(item) is not Tensor or not item.is_cpu:
+                break
+        else:
+            return kind(batch)
     # A copy to the host or to MPS that does not block could be read before it is complete.
     non_blocking = device.type not in ("cpu", "mps")
 

@@ -1,10 +1,32 @@
 """Finding out what user code defines."""
 
-import dis
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+# Both hold functions, not names: an override or a patch is another function, and so is never mistaken for ours.
+DEFAULT_HOOKS: set[Any] = set()
+_IGNORING_BATCH: set[Any] = set()
+
+
+def default_hook(method: Method) -> Method:
+    """Mark a method that does nothing, or only passes its call on. The step saves time by not calling such a one."""
+    DEFAULT_HOOKS.add(method)
+    return method
+
+
+def is_default(method: Any) -> bool:
+    """Whether a bound method is one that `default_hook` has marked."""
+    return getattr(method, "__func__", None) in DEFAULT_HOOKS
+
+
+def ignores_batch(method: Method) -> Method:
+    """Mark an `on_train_batch_end` that uses neither `outputs` nor `batch`, so that resuming need not restore them."""
+    _IGNORING_BATCH.add(method)
+    return method
 
 
 def _underlying(method: Any) -> Any:
@@ -60,16 +82,7 @@ def accepts(method: Callable[..., Any], count: int) -> bool:
     return variadic or len(positional_names(method)) >= count
 
 
-def may_read_argument(method: Callable[..., Any], position: int) -> bool:
-    """False only if the method's own code never mentions its argument at this position."""
-    code = getattr(getattr(method, "__func__", None), "__code__", None)
-    if code is None:
-        return True
-    if position + 1 < code.co_argcount:
-        name = code.co_varnames[position + 1]
-    elif code.co_flags & inspect.CO_VARARGS:
-        name = code.co_varnames[code.co_argcount + code.co_kwonlyargcount]
-    else:
-        return True
-    mentions = (instruction.argval for instruction in dis.get_instructions(code))
-    return name in code.co_cellvars or any(name in (it if isinstance(it, tuple) else (it,)) for it in mentions)
+def may_use_batch(listener: Any) -> bool:
+    """Whether a module or a callback has an `on_train_batch_end` of its own that is not marked `ignores_batch`."""
+    function = getattr(listener.on_train_batch_end, "__func__", None)
+    return is_overridden("on_train_batch_end", listener) and function not in _IGNORING_BATCH

@@ -6,7 +6,8 @@ from fulmen.storage.hparams_files import (
     save_hparams_to_tags_csv,
     save_hparams_to_yaml,
 )
-from fulmen.storage.serialization import FORMAT_VERSION, DamagedCheckpointError, load, save, verify
+from fulmen.storage.migrations import FORMAT_VERSION
+from fulmen.storage.serialization import DamagedCheckpointError, load, save, verify
 
 __all__ = [
     "FORMAT_VERSION",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from fulmen.callbacks.progress.progress_bar import REDRAW_SECONDS, ProgressBar, convert_inf
 from fulmen.utilities.imports import require
+from fulmen.utilities.overrides import ignores_batch
 
 if TYPE_CHECKING:
     from fulmen.core.module import LightningModule
@@ -183,6 +184,7 @@ class RichProgressBar(ProgressBar):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._start_epoch(trainer)
 
+    @ignores_batch
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tqdm.auto import tqdm
 
 from fulmen.callbacks.progress.progress_bar import REDRAW_SECONDS, ProgressBar, convert_inf
+from fulmen.utilities.overrides import ignores_batch
 
 if TYPE_CHECKING:
     from fulmen.core.module import LightningModule
@@ -226,6 +227,7 @@ class TQDMProgressBar(ProgressBar):
             self.train_progress_bar = self.init_train_tqdm()
         self._start_epoch(trainer, self.train_batch_idx)
 
+    @ignores_batch
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:

@@ -1,6 +1,7 @@
 """The strategy interface, which is also all that one device needs.
 
-The Trainer and Fabric drive the same classes. A strategy never calls a user's hook and never imports the Trainer.
+The Trainer and Fabric drive the same classes. A strategy never imports the Trainer: it reaches
+the few hooks that run inside its methods through `StrategyHooks`.
 """
 
 import contextlib
@@ -8,7 +9,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -17,8 +18,8 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from fulmen.runtime.accelerators import Accelerator
-from fulmen.runtime.detour import call_through
-from fulmen.runtime.precision import Precision, clip_by_norm
+from fulmen.runtime.detour import through
+from fulmen.runtime.precision import NO_CONTEXT, Precision, clip_by_norm
 from fulmen.runtime.ranks import shutdown
 from fulmen.runtime.ranks.flags import Flags
 from fulmen.runtime.registry import Registry
@@ -26,6 +27,7 @@ from fulmen.runtime.state import collect_state, load_plain_state_dict, missing_s
 from fulmen.storage import shards
 from fulmen.storage.checkpoint_io import CheckpointIO, TorchCheckpointIO, WrappingCheckpointIO, load_through
 from fulmen.utilities.apply_func import apply_to_collection, move_data_to_device
+from fulmen.utilities.overrides import default_hook
 from fulmen.utilities.types import PathLike
 
 
@@ -37,6 +39,16 @@ class _SkipInitialisation(TorchFunctionMode):
         if getattr(func, "__module__", None) == "torch.nn.init":
             return kwargs["tensor"] if "tensor" in kwargs else args[0]
         return func(*args, **kwargs)
+
+
+class StrategyHooks(Protocol):
+    """The Trainer's hooks that run inside a strategy's methods."""
+
+    def on_all(self, name: str, *args: Any) -> Any: ...
+
+    def move_batch(self, batch: Any, device: Any, loader_idx: int) -> Any: ...
+
+    def has_transfer_hooks(self) -> bool: ...
 
 
 class Strategy:
@@ -59,7 +71,8 @@ class Strategy:
     is_sharded: Any = False  # whether state dicts need every rank
     restore_checkpoint_after_setup: Any = False
     lightning_restore_optimizer: Any = True
-    handles_gradient_accumulation: Any = False
+    handles_gradient_accumulation: Any = False  # if so, `optimizer_step` gets every batch, and decides when to update
+    _hooks: StrategyHooks | None = None  # set by the Trainer
 
     def __init__(
         self,
@@ -167,7 +180,7 @@ class Strategy:
 
     def setup_optimizers(self, trainer: Any) -> None:
         """Build the Trainer's optimizers and schedulers."""
-        self.optimizers, self.lr_scheduler_configs = trainer._build_optimizers()
+        self.optimizers, self.lr_scheduler_configs = trainer.fit_loop.epoch_loop.train_step.build_optimizers()
         self._optimizers_to(self.root_device)
 
     def setup_precision_plugin(self) -> None:
@@ -202,8 +215,10 @@ class Strategy:
         return dataloader
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
-        """Move a nested batch."""
-        return move_data_to_device(batch, device or self.root_device)
+        """Move a nested batch; under the Trainer, with `transfer_batch_to_device` and `on_after_batch_transfer`."""
+        if self._hooks is None:
+            return move_data_to_device(batch, device or self.root_device)
+        return self._hooks.move_batch(batch, device or self.root_device, dataloader_idx)
 
     @contextlib.contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
@@ -220,7 +235,7 @@ class Strategy:
 
     def model_sharded_context(self) -> AbstractContextManager:
         """The context of `configure_model`."""
-        return contextlib.nullcontext()
+        return NO_CONTEXT
 
     def teardown(self) -> None:
         """Bring the module and the optimizers' state back to the CPU, and release the plugins."""
@@ -243,43 +258,41 @@ class Strategy:
 
     # Steps
 
-    def _step(self, name: str, context: str, args: Any, kwargs: Any) -> Any:
-        module, precision = self._lightning_module, self._precision_plugin
-        if type(precision) is Precision and self._model is module:
-            return getattr(module, name)(*args, **kwargs)
-        with getattr(self.precision_plugin, context)():
-            return self._run_step(name, args, kwargs)
-
-    def _run_step(self, name: str, args: Any, kwargs: Any) -> Any:
-        module, model = self.lightning_module, self.model
+    def _step_method(self, name: str) -> Callable[..., Any]:
+        """What runs one of the module's steps: the method itself, or a way to it through this strategy's wrapper."""
+        module, model = self._lightning_module, self._model
         method = getattr(module, name)
-        return method(*args, **kwargs) if model is module else call_through(model, module, method, args, kwargs)
+        return method if model is module or model is None else through(model, module, method)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         """Run the module's `training_step` in the precision's context, through the wrapper."""
-        module = self._lightning_module  # `_step` has this shortcut too, but here each call counts
-        if type(self._precision_plugin) is Precision and self._model is module:
-            return module.training_step(*args, **kwargs)
-        return self._step("training_step", "train_step_context", args, kwargs)
+        with self.precision_plugin.train_step_context():
+            return self._step_method("training_step")(*args, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         """Run the module's `validation_step` in the precision's context."""
-        return self._step("validation_step", "val_step_context", args, kwargs)
+        with self.precision_plugin.val_step_context():
+            return self._step_method("validation_step")(*args, **kwargs)
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
         """Run the module's `test_step` in the precision's context."""
-        return self._step("test_step", "test_step_context", args, kwargs)
+        with self.precision_plugin.test_step_context():
+            return self._step_method("test_step")(*args, **kwargs)
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
         """Run the module's `predict_step` in the precision's context."""
-        return self._step("predict_step", "predict_step_context", args, kwargs)
+        with self.precision_plugin.predict_step_context():
+            return self._step_method("predict_step")(*args, **kwargs)
+
+    def post_training_step(self) -> None:
+        """Runs after `training_step`; in automatic optimization, before the backward pass."""
 
     def sync_buffers(self) -> None:
         """Give every rank the first one's buffers, ahead of an evaluation."""
 
     def no_backward_sync(self, module: Module) -> AbstractContextManager:
         """Keep the gradients of a set-up module local within the block."""
-        return contextlib.nullcontext()
+        return NO_CONTEXT
 
     def block_backward_sync(self) -> AbstractContextManager:
         """Keep the gradients of the Trainer's module local within the block."""
@@ -288,9 +301,29 @@ class Strategy:
     def pre_backward(self, closure_loss: Tensor) -> None:
         """Runs before the Trainer's backward pass."""
 
-    def backward(self, tensor: Tensor, module: Module | None = None, *args: Any, **kwargs: Any) -> None:
-        """Compute gradients, through the precision plugin."""
-        self.precision_plugin.backward(tensor, module, *args, **kwargs)
+    def backward(self, tensor: Any = None, module: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Compute gradients, through the precision plugin.
+
+        Fabric passes `(tensor, module)`. The Trainer passes `(closure_loss, optimizer)`, with None for the optimizer in
+        manual optimization.
+        """
+        if kwargs:
+            tensor, module = kwargs.pop("closure_loss", tensor), kwargs.pop("optimizer", module)
+        precision, hooks, trained = self.precision_plugin, self._hooks, self._lightning_module
+        if hooks is None:
+            scaled = precision.pre_backward(tensor, module)
+            precision.backward(tensor if scaled is None else scaled, module, *args, **kwargs)
+            return precision.post_backward(tensor, module)
+        if module is trained:  # a call from the module's own `backward`, which the lines below would call again
+            return Precision.backward(precision, tensor, None, *args, **kwargs)
+        self.pre_backward(tensor)
+        tensor = precision.pre_backward(tensor, trained)
+        hooks.on_all("on_before_backward", tensor)
+        precision.backward(tensor, trained, module, *args, **kwargs)
+        precision.post_backward(tensor, trained)
+        hooks.on_all("on_after_backward")
+        self.post_backward(tensor)
+        return tensor
 
     def post_backward(self, closure_loss: Tensor) -> None:
         """Runs after the Trainer's backward pass."""
@@ -340,7 +373,7 @@ class Strategy:
     def on_train_start(self) -> None:
         """Runs after the module's hook of this name, as do the other start and end hooks."""
 
-    on_train_end = on_validation_start = on_validation_end = post_training_step = on_train_start
+    on_train_end = on_validation_start = on_validation_end = on_train_start
     on_test_start = on_test_end = on_predict_start = on_predict_end = on_train_start
 
     def on_exception(self, exception: BaseException) -> None:
@@ -363,10 +396,15 @@ class Strategy:
         """Like `exchange` if every rank calls it with this key. If one does not, the callers get None."""
         return [obj]
 
+    def _gather_for_writer(self, tensors: dict[str, Tensor]) -> list[Any]:
+        """Every rank's host tensors, on each rank that writes checkpoints. Another may get None for all but its own."""
+        return self.exchange(tensors, "saving gradients")
+
     def awaited_in(self, tag: str) -> bool | None:
         """Whether other ranks' next collective is the exchange with this tag. None if no rank can say."""
         return None
 
+    @default_hook
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         """Combine a tensor over the ranks."""
         return tensor

@@ -16,7 +16,7 @@ from fulmen import _torch
 from fulmen.dialect import current_dialect
 from fulmen.runtime import buckets
 from fulmen.runtime.accelerators import Accelerator
-from fulmen.runtime.detour import call_through
+from fulmen.runtime.detour import through
 from fulmen.runtime.environments import ClusterEnvironment
 from fulmen.runtime.precision import Precision
 from fulmen.runtime.registry import Registry
@@ -121,8 +121,8 @@ class DDPStrategy(ProcessGroupStrategy):
         self._synced_layers = fitting and self._layer_sync is not None
         if fitting:
             self.configure_ddp()
-        elif self.world_size > 1 and not current_dialect().legacy_api:
-            # The wrapper would have begun by giving every rank the first one's weights. Lightning 1.9 leaves that out.
+        elif self.world_size > 1 and current_dialect().syncs_weights_for_evaluation:
+            # The wrapper would have begun by giving every rank the first one's weights.
             _torch.broadcast_weights(self.model)
 
     def teardown(self) -> None:
@@ -134,11 +134,8 @@ class DDPStrategy(ProcessGroupStrategy):
     # Steps
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        module, model = self._lightning_module, self._model
         try:
-            if type(self._precision_plugin) is Precision and model is not module and module.automatic_optimization:
-                return call_through(model, module, module.training_step, args, kwargs)
-            return self._step("training_step", "train_step_context", args, kwargs)
+            return super().training_step(*args, **kwargs)
         except RuntimeError as error:
             if _UNUSED_PARAMETERS not in str(error):
                 raise
@@ -147,20 +144,23 @@ class DDPStrategy(ProcessGroupStrategy):
                 "use strategy='ddp_find_unused_parameters_true' or DDPStrategy(find_unused_parameters=True)."
             ) from error
 
-    def _run_step(self, name: str, args: Any, kwargs: Any) -> Any:
-        module, wrapper = self._lightning_module, self._wrapper
-        if wrapper is not None and name != "training_step":
-            return getattr(module, name)(*args, **kwargs)  # a rank with no batch to evaluate holds nobody up
-        if wrapper is None or module.automatic_optimization:
-            return super()._run_step(name, args, kwargs)
+    def _step_method(self, name: str) -> Callable[..., Any]:
+        module = self._lightning_module
+        if (name == "training_step" and module.automatic_optimization) or self._wrapper is None:
+            return super()._step_method(name)
+        # Evaluation goes around the wrapper, so that a rank with no batch to evaluate holds nobody up.
+        return self._manual_step if name == "training_step" else getattr(module, name)
 
-        def manual_step(*args: Any, **kwargs: Any) -> Any:
+    def _manual_step(self, *args: Any, **kwargs: Any) -> Any:
+        module, wrapper = self._lightning_module, self._wrapper
+
+        def step(*args: Any, **kwargs: Any) -> Any:
             output = module.training_step(*args, **kwargs)
-            wrapper.require_backward_grad_sync = False  # the backward passes are over: expect no other
+            wrapper.require_backward_grad_sync = False  # the step has run its backward passes: DDP must await no more
             return output
 
         try:
-            return call_through(self._model, module, manual_step, args, kwargs)
+            return through(self._model, module, step)(*args, **kwargs)
         finally:
             wrapper.require_backward_grad_sync = True
 

@@ -1,5 +1,7 @@
 """One process that splits each batch over its GPUs."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from fulmen.runtime.strategies.base import Strategy
 from fulmen.runtime.strategies.parallel import ParallelStrategy
 from fulmen.storage.checkpoint_io import CheckpointIO
 from fulmen.utilities.apply_func import apply_to_collection
-from fulmen.utilities.overrides import is_overridden
+from fulmen.utilities.overrides import default_hook, is_overridden
 
 
 class _StepAsForward(Module):
@@ -62,7 +64,10 @@ class DataParallelStrategy(ParallelStrategy):
         self.model_to_device()
         self.model = self.setup_module(_StepAsForward(self.model))
 
-    def _run_step(self, name: str, args: Any, kwargs: Any) -> Any:
+    def _step_method(self, name: str) -> Callable[..., Any]:
+        return functools.partial(self._run_step, name)
+
+    def _run_step(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         output = self.model(name, *args, **kwargs)
         # A `*_step_end` hook wants each GPU's part. Without one, the parts of a loss or a metric are averaged.
         if name == "predict_step" or is_overridden(f"{name}_end", self.lightning_module):
@@ -82,8 +87,11 @@ class DataParallelStrategy(ParallelStrategy):
     test_step_end = validation_step_end
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        if self._hooks is not None and self._hooks.has_transfer_hooks():
+            return super().batch_to_device(batch, device, dataloader_idx)
         return batch  # the wrapper sends each GPU its part
 
+    @default_hook
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         """The mean over the GPUs' parts of each tensor in a collection."""
         return apply_to_collection(tensor, Tensor, lambda parts: parts.float().mean().to(parts.dtype))

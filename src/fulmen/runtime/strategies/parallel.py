@@ -19,9 +19,11 @@ from fulmen.runtime.launchers import MultiprocessingLauncher, SubprocessLauncher
 from fulmen.runtime.precision import Precision
 from fulmen.runtime.ranks import shutdown
 from fulmen.runtime.ranks.control import Control
+from fulmen.runtime.ranks.gather import gather_on_first
 from fulmen.runtime.strategies.base import Strategy
 from fulmen.storage.checkpoint_io import CheckpointIO
 from fulmen.utilities.exceptions import check_choice
+from fulmen.utilities.overrides import default_hook
 from fulmen.utilities.rank_zero import rank_zero_only, rank_zero_warn
 from fulmen.utilities.seed import reset_seed
 
@@ -196,6 +198,7 @@ class ParallelStrategy(Strategy):
         decisions = self.exchange(bool(decision), "reduce_boolean_decision()")
         return False not in decisions if all else True in decisions
 
+    @default_hook
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         """Combine a tensor over the ranks, in place. `reduce_op` is a `ReduceOp` or its name; None sums."""
         if not isinstance(tensor, Tensor) or not _in_process_group():
@@ -294,6 +297,9 @@ class ProcessGroupStrategy(ParallelStrategy):
             self._init_process_group()
         self._process_group_backend = self._process_group_backend or dist.get_backend()
         self._open_control(None if self._timeout == DEFAULT_TIMEOUT else self._timeout)
+
+    def _gather_for_writer(self, tensors: dict[str, Tensor]) -> list[Any]:
+        return gather_on_first(tensors, self.exchange, self.root_device)
 
     def release_lone_group(self) -> None:
         """Close the one-rank group of an earlier run, if it would be in the way of this one."""

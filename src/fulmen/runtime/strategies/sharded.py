@@ -1,7 +1,7 @@
 """What strategies with distributed parameters share: meta-device start-up, and state on any number of ranks."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from fulmen._torch import is_dtensor, reset_method
-from fulmen.runtime.detour import call_through
+from fulmen.runtime.detour import through
 from fulmen.runtime.state import like, plain_key, plain_state_dict
 from fulmen.runtime.strategies.parallel import ProcessGroupStrategy
 from fulmen.storage import shards
@@ -107,15 +107,11 @@ class ShardedStrategy(ProcessGroupStrategy):
             module._is_distributed = True
         self._root_is_unit = module in fsdp_units(module)
 
-    def _step(self, name: str, context: str, args: Any, kwargs: Any) -> Any:
+    def _step_method(self, name: str) -> Callable[..., Any]:
         module = self.lightning_module
-        with getattr(self.precision_plugin, context)():
-            if self._root_is_unit:  # its parameters are gathered when its forward begins
-                return call_through(self.model, module, getattr(module, name), args, kwargs)
-            return getattr(module, name)(*args, **kwargs)
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._step("training_step", "train_step_context", args, kwargs)
+        method = getattr(module, name)
+        # A root that FSDP shards gathers its parameters when its forward begins.
+        return through(self.model, module, method) if self._root_is_unit else method
 
     def backward_without_loss(self) -> None:
         if self.meet("a step without a loss") is None:

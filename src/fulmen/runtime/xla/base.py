@@ -5,6 +5,7 @@ and starts it. These strategies end the graph once a batch, and read nothing bac
 """
 
 import contextlib
+import functools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -101,18 +102,18 @@ class XLABase(Strategy):
             backend.end_graph()
         self._batch_has_ended = False
 
-    def _step(self, name: str, context: str, args: Any, kwargs: Any) -> Any:
+    def _step_method(self, name: str) -> Callable[..., Any]:
+        return functools.partial(self._run_step, name, super()._step_method(name))
+
+    def _run_step(self, name: str, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._in_step = True
         try:
-            output = super()._step(name, context, args, kwargs)
+            output = step(*args, **kwargs)
         finally:
             self._in_step = False
         if name != "training_step" or not self.lightning_module.automatic_optimization:
             self._end_step()
         return output
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._step("training_step", "train_step_context", args, kwargs)
 
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:  # type: ignore[override]

@@ -24,6 +24,7 @@ from fulmen.runtime.xla.plugins import XLAEnvironment
 from fulmen.storage.checkpoint_io import CheckpointIO
 from fulmen.utilities.apply_func import move_data_to_device
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
+from fulmen.utilities.overrides import default_hook
 from fulmen.utilities.seed import reset_seed
 
 
@@ -241,6 +242,7 @@ class XLAStrategy(XLABase, ParallelStrategy):
         if not is_lazy:
             backend.end_graph()
 
+    @default_hook
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         """Sum or average a tensor over the replicas, in place. `reduce_op` is a `ReduceOp` or its name; None sums."""
         operation = "sum" if reduce_op is None else str(getattr(reduce_op, "name", reduce_op)).lower()

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from fulmen.data.feed import Item, ResumableFeed
+from fulmen.data.stream import warn_inexact
 from fulmen.metrics.store import MetricStore
 from fulmen.metrics.sync import sync_step
-from fulmen.trainer import preemption, stock
+from fulmen.trainer import preemption
 from fulmen.trainer.flags import check_maximum
 from fulmen.trainer.loops.alignment import TrainingAgreement
-from fulmen.trainer.loops.base import Loop
+from fulmen.trainer.loops.base import Loop, view_of
 from fulmen.trainer.loops.evaluation import EvaluationLoop
-from fulmen.trainer.loops.sources import StepIterator, batch_transfer, wants_iterator
+from fulmen.trainer.loops.sources import StepIterator, wants_iterator
 from fulmen.trainer.progress import BATCH, BATCH_END, STEP, VALIDATION, VALIDATION_END
 from fulmen.trainer.states import RunningStage, TrainerFn
-from fulmen.trainer.step.train_step import Optimization
+from fulmen.trainer.step.outputs import LostOutputError, PartialOutputs, storable_part
+from fulmen.trainer.step.train_step import TrainStep
+from fulmen.trainer.step.transfer import transfer_batch
+from fulmen.utilities.apply_func import move_data_to_device
 from fulmen.utilities.overrides import accepts
 
 if TYPE_CHECKING:
@@ -28,18 +31,21 @@ if TYPE_CHECKING:
 class TrainingEpochLoop(Loop):
     """`trainer.fit_loop.epoch_loop`. Its `advance` trains on one batch."""
 
+    validated_at = 0.0  # on the monotonic clock
+    _step_method: Any = None  # the `training_step` whose signature was last looked at
+    _iterator: StepIterator | None = None  # for a step that fetches its own batches
+    _agreement: TrainingAgreement | None = None
+
     def __init__(self, min_steps: int | None = None, max_steps: int = -1) -> None:
         check_maximum("max_steps", max_steps)
         self.min_steps, self.max_steps = min_steps, max_steps
         self.store = MetricStore(training=True)
         self.outputs: Any = None  # of the batch whose end hooks are running
         self.held: Item | None = None  # a batch that resuming has fetched already
-        self._transfer: Callable[[Any, int], Any] | None = None
-        self._last_validation_time = 0.0
 
     def attach(self, trainer: Trainer) -> None:
-        self.trainer = trainer
-        self.optimization = Optimization(trainer)
+        super().attach(trainer)
+        self.train_step = TrainStep(self.context)
         if "val_loop" not in vars(self):
             self.val_loop = EvaluationLoop(trainer, TrainerFn.FITTING, verbose=False)
 
@@ -64,102 +70,103 @@ class TrainingEpochLoop(Loop):
         self.on_run_end()
 
     def on_run_start(self, data_fetcher: ResumableFeed) -> None:
-        """Look at the module once, for what does not change within an epoch."""
-        trainer = self.trainer
-        step = trainer.lightning_module.training_step
-        self._transfer, self._takes_batch_idx = batch_transfer(trainer), accepts(step, 2)
-        bare = trainer.dialect.yields_bare_batches
-        self._iterator = StepIterator(data_fetcher, bare) if wants_iterator(step) else None
-        self.optimization.has_stock_runtime = stock.has_stock_runtime(trainer)
-        self._agreement = TrainingAgreement.if_needed(trainer, data_fetcher)
+        """Runs before the epoch's first batch."""
+        self._read_signature(data_fetcher)
+        self._agreement = TrainingAgreement.if_needed(self.context, data_fetcher)
+
+    def _read_signature(self, feed: ResumableFeed) -> None:
+        self._step_method = step = self.context.hooks.module.training_step
+        self._takes_batch_idx = accepts(step, 2)
+        self._iterator = StepIterator(feed, self.context.dialect.yields_bare_batches) if wants_iterator(step) else None
 
     def on_advance_start(self, data_fetcher: ResumableFeed | None = None) -> None:
         """Runs before each batch is fetched."""
 
     def advance(self, data_fetcher: ResumableFeed) -> None:
         """Fetch one batch and train on it."""
-        trainer = self.trainer
-        hooks, progress, strategy, optimization = trainer._hooks, trainer.progress, trainer._strategy, self.optimization
-        if self._iterator is not None:
-            batch, source, last = self._iterator.batch, self._iterator, False
+        context, train_step, iterator = self.context, self.train_step, self._iterator
+        hooks, progress, strategy = context.hooks, context.progress, context.strategy
+        if iterator is not None:
+            batch, source, last = iterator.batch, iterator, False
         else:
             if self.held is not None:
                 batch, self.held = self.held[0], None
             else:
                 batch = next(data_fetcher)[0] if self._agreement is None else self._agreement.next_batch()
             last = data_fetcher.done or (self._agreement is not None and self._agreement.ended)
-            source = batch = self._transfer(batch, 0)  # type: ignore[misc]
+            source = batch = transfer_batch(context, batch, 0)
         batch_idx = progress.batch
         progress.batch, progress.total_batches = batch_idx + 1, progress.total_batches + 1
         progress.phase = STEP
-        progress.is_last_batch = last = last or progress.batch >= trainer._fit_loop.max_batches
-        optimization.accumulating = not last and progress.batch % trainer.accumulate_grad_batches != 0
+        progress.is_last_batch = last = last or progress.batch >= self.trainer.fit_loop.max_batches
         self.store.begin_batch(batch)
 
         if hooks.on_all("on_train_batch_start", batch, batch_idx) == -1:
             self._skip_rest_of_epoch()
         strategy.on_train_batch_start(batch, batch_idx)
-        outputs = optimization.run_batch(source, batch_idx) if self._takes_batch_idx else optimization.run_batch(source)
-        if self._iterator is not None:
-            batch, progress.is_last_batch = self._iterator.batch, last or data_fetcher.done
+        if hooks.module.training_step != self._step_method:  # it has been patched
+            self._read_signature(data_fetcher)
+        outputs = train_step.train((source, batch_idx) if self._takes_batch_idx else (source,))
+        if iterator is not None:
+            batch, progress.is_last_batch = iterator.batch, last or data_fetcher.done
         if strategy.lr_scheduler_configs:
-            optimization.step_schedulers("step", plateau=False)
+            train_step.step_schedulers("step", plateau=False)
             if progress.is_last_batch:
-                optimization.step_schedulers("epoch", plateau=False)
+                train_step.step_schedulers("epoch", plateau=False)
         if self.listener is not None:
             self.listener.collect(outputs)
 
-        trainer.raised_flags = strategy.flags.poll(progress.total_batches)
+        self.trainer.raised_flags = strategy.flags.poll(progress.total_batches)
         progress.phase, progress.row_logged = BATCH_END, False
         self._end_batch(outputs, batch)
 
     def _end_batch(self, outputs: Any, batch: Any) -> None:
-        trainer, store = self.trainer, self.store
-        progress = trainer.progress
+        context, store = self.context, self.store
+        progress = context.progress
         if store.unsynced:
-            sync_step(store, trainer._strategy)
+            sync_step(store, context.strategy)
         self.outputs = outputs
-        trainer._hooks.notify("on_train_batch_end", outputs, batch, progress.batch - 1)
+        context.hooks.notify("on_train_batch_end", outputs, batch, progress.batch - 1)
         self.outputs = None
         if store.unsynced:
-            sync_step(store, trainer._strategy)
-        if trainer._loggers:
-            self.log_step()
+            sync_step(store, context.strategy)
+        self.log_step()
         progress.phase = VALIDATION
 
     def log_step(self) -> None:
         """Write the step's row, if one is due."""
-        trainer = self.trainer
-        progress, every = trainer.progress, trainer.log_every_n_steps
+        trainer, context = self.trainer, self.context
+        progress, every = context.progress, trainer.log_every_n_steps
         due = every and ((progress.logger_step + 1) % every == 0 or trainer.should_stop)
-        if due and not progress.row_logged and not self.optimization.accumulating:
+        if due and self.train_step.window.ends and trainer.loggers and not progress.row_logged:
             progress.row_logged = True
-            trainer._reports.write(trainer._reports.publish())
+            context.write_row(context.reports.publish())
 
     def on_advance_end(self, data_fetcher: ResumableFeed | None = None) -> None:
-        """Validate if that is due."""
+        """Act on signals and requests to stop, and validate if that is due."""
         trainer = self.trainer
-        if trainer.raised_flags or trainer._preempted:
+        fit_loop = trainer.fit_loop
+        if trainer.raised_flags or fit_loop.preempted:
             preemption.act_on_flags(trainer)
         if trainer.should_stop:
             preemption.agree_to_stop(trainer)
-        if trainer._fit_loop._validates:
+        if fit_loop.validates:
             if self._validation_is_scheduled():
                 self._validate()
                 if trainer.should_stop:
                     preemption.agree_to_stop(trainer)
-            elif trainer.should_stop and trainer.fit_loop._can_stop_early and self._should_check_val_epoch():
-                trainer.fit_loop.note_stop()
+            elif trainer.should_stop and fit_loop._can_stop_early and self._should_check_val_epoch():
+                fit_loop.note_stop()
                 self._validate()
         self._count_batch()
 
     def _count_batch(self) -> None:
-        trainer = self.trainer
-        if trainer._strategy.lr_scheduler_configs:
-            self.optimization.step_schedulers("step", plateau=True)
-        if not self.optimization.accumulating:
-            trainer.progress.logger_step += 1
-        trainer.progress.phase = BATCH
+        context = self.context
+        if self.train_step.window.ends:
+            if context.strategy.lr_scheduler_configs:
+                self.train_step.step_schedulers("step", plateau=True)
+            context.progress.logger_step += 1
+        context.progress.phase = BATCH
 
     def on_run_end(self) -> None:
         """Runs after the epoch's last batch."""
@@ -167,23 +174,22 @@ class TrainingEpochLoop(Loop):
     @property
     def done(self) -> bool:
         """Whether the epoch is over."""
-        trainer = self.trainer
-        progress = trainer.progress
+        progress = self.context.progress
         if progress.is_last_batch or (self.max_steps != -1 and progress.global_step >= self.max_steps):
             return True
-        return trainer.should_stop and trainer.fit_loop._can_stop_early
+        return self.trainer.should_stop and self.trainer.fit_loop._can_stop_early
 
     # Validation
 
     def _should_check_val_epoch(self) -> bool:
         every = self.trainer.check_val_every_n_epoch
-        return self.trainer.fit_loop._validates and (every is None or (self.progress.epoch + 1) % every == 0)
+        return self.trainer.fit_loop.validates and (every is None or (self.progress.epoch + 1) % every == 0)
 
     def _validation_is_scheduled(self) -> bool:
         trainer = self.trainer
-        progress, interval = trainer.progress, trainer.val_check_batch
-        if trainer._val_check_time_interval is not None:
-            due = self._validation_time_is_up(trainer._val_check_time_interval)
+        progress, interval = self.context.progress, trainer.val_check_batch
+        if (seconds := self.context.options.validation_seconds) is not None:
+            due = self._validation_time_is_up(seconds)
         elif interval == math.inf or (progress.is_last_batch and self._iterator is not None):
             due = progress.is_last_batch
         elif trainer.check_val_every_n_epoch is None:
@@ -197,7 +203,7 @@ class TrainingEpochLoop(Loop):
 
     def _validation_time_is_up(self, seconds: float) -> bool:
         trainer = self.trainer
-        due = time.monotonic() - self._last_validation_time >= seconds
+        due = time.monotonic() - self.validated_at >= seconds
         if trainer.world_size == 1:
             return due
         if due and trainer.is_global_zero and "validate" not in trainer.raised_flags:
@@ -205,55 +211,92 @@ class TrainingEpochLoop(Loop):
         return "validate" in trainer.raised_flags
 
     def _validate(self) -> None:
-        trainer = self.trainer
-        trainer._reports.publish()
-        trainer.state.stage = RunningStage.VALIDATING
-        if not self.optimization.accumulating and not trainer.dialect.always_zero_grad_for_validation:
-            trainer._hooks.on_module("on_validation_model_zero_grad")
+        context = self.context
+        context.reports.publish()
+        self.trainer.state.stage = RunningStage.VALIDATING
+        if self.train_step.window.ends and not context.dialect.always_zero_grad_for_validation:
+            context.hooks.on_module("on_validation_model_zero_grad")
         self.val_loop.run()
         self._back_to_training()
 
     def _back_to_training(self) -> None:
         self.trainer.state.stage = RunningStage.TRAINING
-        self.trainer._use_store(self.store)
-        self._last_validation_time = time.monotonic()
+        self.context.log_to(self.store)
+        self.validated_at = time.monotonic()
 
-    # Epochs that do not go by the book
+    # Epochs that end early
 
     def _skip_rest_of_epoch(self) -> None:
-        if self.trainer.dialect.skipped_epoch_steps_schedulers:
-            self.optimization.step_schedulers("step", plateau=False)
-            self.optimization.step_schedulers("epoch", plateau=False)
+        """`on_train_batch_start` has returned -1."""
+        self.train_step.window.locate()
+        if self.context.dialect.skipped_epoch_steps_schedulers:
+            self.train_step.step_schedulers("step", plateau=False)
+            self.train_step.step_schedulers("epoch", plateau=False)
             self.progress.is_last_batch = True
         raise StopIteration
 
     def _end_without_notice(self) -> None:
         """The data ended before its length, so no batch was known to be the last. Do now what follows that one."""
-        trainer, progress = self.trainer, self.progress
+        progress, train_step = self.progress, self.train_step
         if progress.phase == STEP and self._iterator is not None:  # the step asked for one batch more than there is
             progress.batch, progress.total_batches = progress.batch - 1, progress.total_batches - 1
         elif progress.phase != BATCH or not progress.batch:
             return
         progress.is_last_batch, progress.phase = True, BATCH
-        if progress.batch % trainer.accumulate_grad_batches and trainer.lightning_module.automatic_optimization:
-            self.optimization.flush()
-        self.optimization.step_schedulers("epoch", plateau=False)
+        if train_step.close_short_window():
+            train_step.step_schedulers("step", plateau=False)
+            progress.logger_step += 1
+        train_step.step_schedulers("epoch", plateau=False)
         if self._validates_once_an_epoch() and self._should_check_val_epoch():
-            # The batch was counted already; a validation sees the state from before that.
+            # Validation normally runs before `logger_step` is raised for the batch. Lower it meanwhile, so that the
+            # metrics are logged at the usual step.
             progress.phase, progress.logger_step = VALIDATION, progress.logger_step - 1
-            self.optimization.accumulating = False
             self._validate()
             progress.logger_step += 1
 
+    # Resuming
+
+    @property
+    def fetches_batches(self) -> bool:
+        """Whether this loop fetches the batches, and not the step itself."""
+        return self._iterator is None
+
+    def position(self, with_outputs: bool) -> dict[str, Any]:
+        """The epoch's running values, and if hooks are still to be given them, the latest step's outputs."""
+        outputs, are_lost = storable_part(self.outputs) if with_outputs else (None, False)
+        return {
+            "outputs": outputs,
+            "outputs_are_lost": are_lost,
+            "logged": self.store.state_dict(),
+            "collected": self.listener and self.listener.state_dict(),
+        }
+
+    def return_to(self, position: dict[str, Any], merged: list[dict[str, Any]], mid_epoch: bool) -> list[str]:
+        """Restore a `position`, with the logged sums of all in `merged`. Returns the reasons why that is not exact."""
+        module, device = self.context.hooks.module, self.context.strategy.root_device
+        outputs = move_data_to_device(position["outputs"], device)
+        self.outputs = PartialOutputs(outputs) if position["outputs_are_lost"] else outputs
+        self.store.load_state_dict([entry for it in merged for entry in it["logged"]], module, device)
+        self.store.in_steps = mid_epoch and self.progress.batch > 0
+        if self.listener is None or position["collected"] is None:
+            return []
+        return self.listener.load_state_dict(move_data_to_device(position["collected"], device))
+
     def _finish_interrupted_batch(self, for_end: tuple[Any, ...]) -> None:
         """Do what was left of the batch in which the checkpoint was saved."""
-        progress, accumulate = self.progress, self.trainer.accumulate_grad_batches
-        self.optimization.accumulating = not progress.is_last_batch and progress.batch % accumulate != 0
+        progress, hooks = self.progress, self.context.hooks
+        self.train_step.window.locate()
         if progress.phase == BATCH_END:
             held, self.held = self.held, None
-            batch = None if held is None else self._transfer(held[0], 0)  # type: ignore[misc]
+            batch = None if held is None else transfer_batch(self.context, held[0], 0)
             self.store.begin_batch(batch)
-            self._end_batch(self.outputs, batch)
+            while progress.phase == BATCH_END:
+                try:
+                    self._end_batch(self.outputs, batch)
+                except LostOutputError:
+                    warn_inexact(["an `on_train_batch_end` is skipped, as it needs outputs that are not tensors"])
+                    hooks.unfinished = [hooks.label(it) for it in hooks.waiting("on_train_batch_end")]
+                    hooks.current = None
         if progress.phase == VALIDATION:
             self.on_advance_end(*for_end)
         elif progress.phase == VALIDATION_END:
@@ -273,7 +316,7 @@ class TrainingEpochLoop(Loop):
 
     def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
         """Step the schedulers of an interval: those that watch a metric, or the others."""
-        self.optimization.step_schedulers(interval, update_plateau_schedulers)
+        self.train_step.step_schedulers(interval, update_plateau_schedulers)
 
     @property
     def batch_idx(self) -> int:
@@ -285,30 +328,21 @@ class TrainingEpochLoop(Loop):
         """The index of the latest batch within the fit."""
         return self.progress.total_batches - 1
 
-    @property
-    def global_step(self) -> int:
-        return self.progress.global_step
+    global_step = view_of("progress.global_step", "The optimizer steps taken so far.")
+    _batches_that_stepped = view_of("progress.logger_step", writable=True)
 
     @property
-    def _batches_that_stepped(self) -> int:
-        return self.progress.logger_step
+    def automatic_optimization(self) -> TrainStep:
+        return self.train_step
 
-    @_batches_that_stepped.setter
-    def _batches_that_stepped(self, count: int) -> None:
-        self.progress.logger_step = count
-
-    @property
-    def automatic_optimization(self) -> Optimization:
-        return self.optimization
-
-    manual_optimization = automatic_optimization
+    manual_optimization = optimization = automatic_optimization
 
     def _should_accumulate(self) -> bool:
-        return self.optimization.accumulating
+        return self.train_step.window.is_open()
 
     def teardown(self) -> None:
-        self._transfer = self._iterator = self._agreement = self.held = None
+        self._step_method = self._iterator = self._agreement = self.held = None
         self.val_loop.teardown()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_transfer": None, "_iterator": None, "_agreement": None, "held": None}
+        return {**vars(self), "_step_method": None, "_iterator": None, "_agreement": None, "held": None}

@@ -6,24 +6,28 @@ import contextlib
 import copy
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from fulmen._torch import stop_workers
 from fulmen.data.combined import CombinedLoader
 from fulmen.data.feed import Feed
 from fulmen.data.stream import Stream, carried_over
 from fulmen.data.workers import has_persistent_workers
+from fulmen.metrics.objects import even_out_metric_lists, metric_objects, metric_state, set_metric_state, update_counts
 from fulmen.metrics.reports import results_table
-from fulmen.metrics.store import MetricStore, metric_objects, metric_state, set_metric_state
-from fulmen.metrics.sync import sync_step
+from fulmen.metrics.store import MetricStore
+from fulmen.metrics.sync import sync_step, users_reduce
 from fulmen.trainer import preemption
 from fulmen.trainer.loops.alignment import aligned_batches
 from fulmen.trainer.loops.base import Loop
-from fulmen.trainer.loops.sources import DataSource, StepIterator, batch_transfer, wants_iterator
+from fulmen.trainer.loops.sources import DataSource, LoadedAt, StepIterator, as_when_loaded, wants_iterator
 from fulmen.trainer.profiling import time_fetches
-from fulmen.trainer.progress import BATCH, BATCH_END, STEP, VALIDATION_END, Progress
-from fulmen.trainer.states import TrainerFn
+from fulmen.trainer.progress import BATCH, BATCH_END, STEP, VALIDATION, VALIDATION_END, Progress
+from fulmen.trainer.states import RunningStage, TrainerFn
+from fulmen.trainer.step.transfer import transfer_batch
 from fulmen.utilities.apply_func import read_scalars
 from fulmen.utilities.overrides import accepts, is_overridden, parameters_of
 from fulmen.utilities.seed import rng_state
@@ -35,8 +39,11 @@ if TYPE_CHECKING:
 class InferenceLoop(Loop):
     """A pass over loaders with no gradients. `name` is the word in its hooks: validation, test or predict."""
 
+    modes_before: list[tuple[Any, bool]]  # while it runs: each submodule, and the mode that it will return to
+
     def __init__(self, trainer: Trainer, name: str, inference_mode: bool) -> None:
-        self.trainer, self.name, self.inference_mode = trainer, name, inference_mode
+        self.attach(trainer)
+        self.name, self.inference_mode, self.modes_before = name, inference_mode, []
         self._progress = Progress(phase=BATCH)
         self._data_source = DataSource(None, f"{'val' if name == 'validation' else name}_dataloader")
         self._combined_loader: CombinedLoader | None = None
@@ -68,10 +75,13 @@ class InferenceLoop(Loop):
     @property
     def skip(self) -> bool:
         """Whether no rank has anything to do."""
-        return not any(self.trainer.strategy.exchange(sum(self.max_batches) > 0, f"the start of {self.name}"))
+        strategy, has_batches = self.context.strategy, sum(self.max_batches) > 0
+        if (reduce := users_reduce(strategy)) is not None:
+            return not reduce(torch.tensor(int(has_batches), device=strategy.root_device), reduce_op="sum")
+        return not any(strategy.exchange(has_batches, f"the start of {self.name}"))
 
     def _load(self) -> None:
-        self._combined_loader = self._data_source.load(self.trainer, "sequential")
+        self._combined_loader = self._data_source.load(self.context, "sequential")
         module, several = self.trainer.lightning_module, self.num_dataloaders > 1
         step = getattr(module, f"{self.name}_step")
         if wants_iterator(step):
@@ -92,7 +102,7 @@ class InferenceLoop(Loop):
             feed.streams = self.streams
             feed.set_epoch(trainer.current_epoch)
             time_fetches(
-                trainer, feed, f"[_{type(self).__name__}].{self._data_source.name.replace('dataloader', 'next')}"
+                self.context, feed, f"[_{type(self).__name__}].{self._data_source.name.replace('dataloader', 'next')}"
             )
             feeds.append(feed)
         return feeds
@@ -105,11 +115,11 @@ class InferenceLoop(Loop):
 
     def _begin(self, feeds: list[Feed]) -> None:
         trainer = self.trainer
-        hooks, module = trainer._hooks, trainer.lightning_module
+        hooks, module = self.context.hooks, trainer.lightning_module
         self.progress.batch = 0
         if trainer.dialect.iterates_on_load:
             feeds[0].start()
-        self._modes = [(submodule, submodule.training) for submodule in module.modules()]
+        self.modes_before = [(submodule, submodule.training) for submodule in module.modules()]
         hooks.on_module(f"on_{self.name}_model_eval")
         if trainer.dialect.always_zero_grad_for_validation:
             module.zero_grad()
@@ -132,27 +142,36 @@ class InferenceLoop(Loop):
             feeds[0].start()
 
     def _restore_modes(self) -> None:
-        for submodule, training in self._modes:
+        for submodule, training in self.modes_before:
             submodule.training = training
-        self._modes = []
+        self.modes_before = []
 
     def _steps(self, feed: Feed, index: int, several: bool) -> Iterator[tuple[Any, int, tuple[Any, ...]]]:
         """For each step over one loader: the batch on its device, its index, and the arguments of the step."""
         trainer, progress = self.trainer, self.progress
         if index or not trainer.dialect.iterates_on_load:
             feed.start()
-        step, transfer = getattr(trainer.lightning_module, f"{self.name}_step"), batch_transfer(trainer)
+        step = getattr(trainer.lightning_module, f"{self.name}_step")
         count = 3 if several and accepts(step, 3) else 2 if accepts(step, 2) else 1
         iterator = StepIterator(feed, trainer.dialect.yields_bare_batches, index) if wants_iterator(step) else None
-        batches = aligned_batches(trainer, feed) if iterator is None else iter(lambda: feed.done, True)
+        batches = self._batches(feed) if iterator is None else iter(lambda: feed.done, True)
         progress.batch = 0
         for batch_idx, batch in enumerate(batches):
-            batch = transfer(batch, index) if iterator is None else iterator.batch
+            batch = transfer_batch(self.context, batch, index) if iterator is None else iterator.batch
             progress.batch, progress.total_batches = batch_idx + 1, progress.total_batches + 1
             progress.phase, progress.is_last_batch = STEP, feed.done
             yield batch, batch_idx, (batch if iterator is None else iterator, batch_idx, index)[:count]
             progress.phase = BATCH
         feed.close()
+
+    def _batches(self, feed: Feed) -> Iterator[Any]:
+        trainer, strategy = self.trainer, self.context.strategy
+        if strategy.world_size == 1:
+            yield from map(itemgetter(0), feed)
+            return
+        batches = aligned_batches(self.context, feed)
+        yield from preemption.until_preempted(trainer, batches) if trainer.state.fn == "fit" else batches
+        even_out_metric_lists(trainer.lightning_module, strategy)
 
     def teardown(self) -> None:
         if self._combined_loader is not None:
@@ -161,10 +180,19 @@ class InferenceLoop(Loop):
             stream.release()
 
     def run_step(self, *arguments: Any) -> Any:
-        return self.trainer._hooks.on(self.trainer._strategy, f"{self.name}_step", *arguments)
+        return self.context.hooks.on(self.context.strategy, f"{self.name}_step", *arguments)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("_modes", "run_step")}
+        return {key: value for key, value in vars(self).items() if key != "run_step"} | {"modes_before": []}
+
+
+class Snapshot(NamedTuple):
+    """What a resumed run needs in order to do the next validation as this run would."""
+
+    random: dict[str, Any]
+    metric_updates: dict[str, int]
+    steps_logged: dict[int, int]
+    workers: list[Any]
 
 
 class EvaluationLoop(InferenceLoop):
@@ -175,9 +203,9 @@ class EvaluationLoop(InferenceLoop):
         self.fn, self.verbose = fn, verbose
         self.store = MetricStore(training=False)
         self.steps_logged: Counter[int] = Counter()  # for each loader: the position of its step rows
-        self.before: dict[str, Any] | None = None  # what a checkpoint saved during the run needs to redo it
-        self._loaded_at: tuple[int, dict[str, Any]] | None = None
-        self._has_run = False
+        self._at_start: Snapshot | None = None  # of the running validation
+        self._loaded_at: LoadedAt | None = None
+        self.has_run = False
 
     @property
     def max_batches(self) -> list[Any]:
@@ -189,39 +217,34 @@ class EvaluationLoop(InferenceLoop):
         trainer, epoch = self.trainer, self.trainer.current_epoch
         if self.fn is TrainerFn.FITTING and self._combined_loader is not None:
             every = trainer.reload_dataloaders_every_n_epochs
-            if not every or (self._loaded_at is not None and epoch - self._loaded_at[0] < every):
+            if not every or (self._loaded_at is not None and epoch - self._loaded_at["epoch"] < every):
                 return
         limit = trainer.limit_test_batches if self.name == "test" else trainer.limit_val_batches
         if limit == 0 or not is_overridden(f"{self.name}_step", trainer.lightning_module):
             return
         # Data that only a sanity check has used is not counted as loaded for an epoch that has no validation.
         counts = not trainer.sanity_checking or trainer.fit_loop.epoch_loop._should_check_val_epoch()
-        self._loaded_at = (epoch if counts else -(2**31), rng_state(devices=False))
+        self._loaded_at = {"epoch": epoch if counts else -(2**31), "random": rng_state(devices=False)}
         self._load()
         self.steps_logged.clear()
         if self.fn is TrainerFn.FITTING and self._combined_loader is not None:
             loaders = filter(has_persistent_workers, self._combined_loader.flattened)
-            self.streams = carried_over(self.streams, [Stream(loader, trainer._replay_data) for loader in loaders])
-
-    def snapshot(self) -> dict[str, Any]:
-        """What a resumed run needs to do the next validation as this one would."""
-        workers = [stream.complete(stream.mark()) for stream in self.streams]
-        return {"rng": rng_state(), "steps_logged": dict(self.steps_logged), "workers": workers}
+            streams = [Stream(loader, self.context.options.replay_data) for loader in loaders]
+            self.streams = carried_over(self.streams, streams)
 
     def run(self) -> list[dict[str, Any]]:
         """Evaluate on every loader, and return each one's metrics."""
-        trainer, store = self.trainer, self.store
-        hooks, reports = trainer._hooks, trainer._reports
+        trainer, context, store = self.trainer, self.context, self.store
+        hooks, reports = context.hooks, context.reports
         self.setup_data()
         if self.skip:
             return []
         self.reset()
         within_fit = self.fn is TrainerFn.FITTING and not trainer.sanity_checking
         if within_fit:
-            updates = {name: metric._update_count for name, metric in metric_objects(trainer.lightning_module).items()}
-            self.before = self.snapshot() | {"updates": updates}
+            self._at_start = self._snapshot()
         store.reset()
-        trainer._use_store(store)
+        context.log_to(store)
         with self._without_gradients():
             feeds = self._feeds()
             self._begin(feeds)
@@ -229,7 +252,9 @@ class EvaluationLoop(InferenceLoop):
                 store.loader_idx = index if len(feeds) > 1 else None
                 with contextlib.suppress(StopIteration):  # from a step that fetches its own batches
                     for batch, batch_idx, arguments in self._steps(feed, index, len(feeds) > 1):
-                        with self._muted() if trainer.is_filler_step else contextlib.nullcontext():
+                        if context.is_filler_step:
+                            self._advance_without_trace(batch, batch_idx, arguments)
+                        else:
                             self.advance(batch, batch_idx, arguments)
                 reports.end_steps(store)
                 if not trainer.sanity_checking:
@@ -243,9 +268,9 @@ class EvaluationLoop(InferenceLoop):
             row = {} if trainer.sanity_checking else reports.publish()
             results = [self._results(row, index if len(feeds) > 1 else None) for index in range(len(feeds))]
             if not trainer.sanity_checking:
-                self._has_run = True
-                reports.write(row)
-            self.before = None
+                self.has_run = True
+                context.write_row(row)
+            self._at_start = None
             if within_fit:
                 trainer.progress.phase = VALIDATION_END
             self._end()
@@ -258,8 +283,8 @@ class EvaluationLoop(InferenceLoop):
 
     def advance(self, batch: Any, batch_idx: int, arguments: tuple[Any, ...]) -> None:
         """One step, with its hooks."""
-        trainer, store, name = self.trainer, self.store, self.name
-        hooks, position = trainer._hooks, (batch_idx,) if store.loader_idx is None else (batch_idx, store.loader_idx)
+        trainer, context, store, name = self.trainer, self.context, self.store, self.name
+        hooks, position = context.hooks, (batch_idx,) if store.loader_idx is None else (batch_idx, store.loader_idx)
         store.begin_batch(batch)
         hooks.on_all(f"on_{name}_batch_start", batch, *position)
         output = self.run_step(*arguments)
@@ -268,32 +293,31 @@ class EvaluationLoop(InferenceLoop):
         self._sync_step()
         hooks.on_all(f"on_{name}_batch_end", output, batch, *position)
         self._sync_step()
-        if trainer.is_filler_step:
+        if context.is_filler_step:
             return
         if self.listener is not None:
             self.listener.collect(output, store.loader_idx or 0)
         if not trainer.sanity_checking:
-            if store.has_step_values and trainer._loggers:
-                trainer._reports.write(trainer._reports.publish(), step=self.steps_logged[store.loader_idx or 0])
+            if store.has_step_values and trainer.loggers:
+                context.write_row(context.reports.publish(), step=self.steps_logged[store.loader_idx or 0])
             self.steps_logged[store.loader_idx or 0] += 1
         if trainer.received_sigterm and trainer.world_size == 1:
             preemption.stop(trainer)
 
     def _sync_step(self) -> None:
         if self.store.unsynced:
-            sync_step(self.store, self.trainer.strategy, contribute=not self.trainer.is_filler_step)
+            sync_step(self.store, self.context.strategy, contribute=not self.context.is_filler_step)
 
-    @contextlib.contextmanager
-    def _muted(self) -> Iterator[None]:
-        """Let a filler step leave no trace in logged values or metric objects."""
+    def _advance_without_trace(self, batch: Any, batch_idx: int, arguments: tuple[Any, ...]) -> None:
+        """A filler step, which must not count in logged values or metric objects."""
         store, metrics = self.store, metric_objects(self.trainer.lightning_module).values()
         states = [copy.deepcopy(metric_state(metric)) for metric in metrics]
         self.store = MetricStore(training=False)
         self.store.loader_idx = store.loader_idx
-        self.trainer._use_store(self.store)
-        yield
+        self.context.log_to(self.store)
+        self.advance(batch, batch_idx, arguments)
         self.store = store
-        self.trainer._use_store(store)
+        self.context.log_to(store)
         for metric, state in zip(metrics, states, strict=True):
             set_metric_state(metric, state)
 
@@ -303,20 +327,60 @@ class EvaluationLoop(InferenceLoop):
 
     def _end(self) -> None:
         trainer = self.trainer
-        hooks, train_hook = trainer._hooks, f"on_{self.name}_model_train"
+        hooks, train_hook = self.context.hooks, f"on_{self.name}_model_train"
         hooks.notify(f"on_{self.name}_end")
         hooks.on(trainer.strategy, f"on_{self.name}_end")
         self.store.reset()
         if trainer.dialect.forces_train_mode or is_overridden(train_hook, trainer.lightning_module):
             hooks.on_module(train_hook)
-            self._modes = []
+            self.modes_before = []
         self._restore_modes()
+
+    # Resuming. A checkpoint that is saved during a validation holds the state from its start, so it is done again.
+
+    def _snapshot(self) -> Snapshot:
+        workers = [stream.complete(stream.mark()) for stream in self.streams]
+        return Snapshot(rng_state(), update_counts(self.context.hooks.module), dict(self.steps_logged), workers)
+
+    def snapshot(self, phase: str) -> Snapshot:
+        """The state from before the validation that is running in this phase of the fit, or else the present one."""
+        return self._at_start if phase == VALIDATION and self._at_start is not None else self._snapshot()
+
+    def position(self, phase: str, snapshot: Snapshot) -> dict[str, Any]:
+        return {
+            "logged": self.store.state_dict() if phase == VALIDATION_END else [],
+            "steps_logged": snapshot.steps_logged,
+            "loaded_at": None if self._combined_loader is None else self._loaded_at,
+            "has_run": self.has_run,
+            "workers": snapshot.workers,
+        }
+
+    def return_to(self, position: dict[str, Any]) -> list[str]:
+        """Restore a `position`. Returns the reasons, if any, why that is not exact."""
+        trainer, context, loaded_at = self.trainer, self.context, position["loaded_at"]
+        if loaded_at is not None and trainer.enable_validation:
+            if trainer.reload_dataloaders_every_n_epochs:
+                self._combined_loader = None
+            trainer.state.stage = RunningStage.VALIDATING
+            with as_when_loaded(context, loaded_at):
+                self.setup_data()
+            trainer.state.stage, self._loaded_at = RunningStage.TRAINING, loaded_at
+        inexact = []
+        for stream, saved in zip(self.streams, position["workers"], strict=False):
+            stop_workers(stream.loader)  # a sanity check may have started them
+            stream.seek(saved, within_pass=saved["at_start"] is not None)
+            inexact += stream.inexact
+        self.steps_logged, self.has_run = Counter(position["steps_logged"]), position["has_run"]
+        self.store.load_state_dict(position["logged"], context.hooks.module, context.strategy.root_device)
+        for entry in self.store.entries.values():
+            entry.options = entry.options._replace(on_epoch=False)  # reported already; only the reset is left to do
+        return inexact
 
     def finish_interrupted(self) -> None:
         """Call what was left of `on_validation_end` when the checkpoint was saved."""
         module = self.trainer.lightning_module
-        self.trainer._use_store(self.store)
-        self._modes, self._has_run = [(submodule, submodule.training) for submodule in module.modules()], True
+        self.context.log_to(self.store)
+        self.modes_before, self.has_run = [(submodule, submodule.training) for submodule in module.modules()], True
         module.eval()
         with torch.no_grad():
             self._end()

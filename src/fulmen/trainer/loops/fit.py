@@ -2,30 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-import os
 import time
 from typing import TYPE_CHECKING, Any
 
 from fulmen.callbacks import Checkpoint, EarlyStopping
-from fulmen.data.combined import CombinedLoader
-from fulmen.data.feed import ResumableFeed
-from fulmen.data.side_stream import SideStreamCopy
-from fulmen.data.stream import carried_over
+from fulmen.metrics.reports import Reports
+from fulmen.metrics.store import MetricStore
 from fulmen.trainer import preemption
 from fulmen.trainer.flags import check_maximum
-from fulmen.trainer.loops.alignment import shortest_length
-from fulmen.trainer.loops.base import Loop
+from fulmen.trainer.loops.base import Loop, view_of
 from fulmen.trainer.loops.epoch import TrainingEpochLoop
-from fulmen.trainer.loops.sources import DataSource, has_transfer_hooks, wants_iterator
-from fulmen.trainer.profiling import time_fetches
+from fulmen.trainer.loops.switches import Switches
+from fulmen.trainer.loops.training_data import TrainingData
 from fulmen.trainer.progress import BATCH, EPOCH_END, EPOCH_START, ProgressView
-from fulmen.trainer.resuming import position, resume
+from fulmen.trainer.resuming.position import capture
+from fulmen.trainer.resuming.resume import Resume
 from fulmen.trainer.states import RunningStage
-from fulmen.utilities.exceptions import MisconfigurationException
-from fulmen.utilities.overrides import is_overridden, may_read_argument
 from fulmen.utilities.rank_zero import rank_zero_info
-from fulmen.utilities.seed import rng_state
 
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
@@ -35,25 +30,21 @@ class FitLoop(Loop):
     """`trainer.fit_loop`. Its `advance` runs one epoch."""
 
     split_idx = 0  # of truncated backpropagation through time
-    running_loss: Any = None  # these two are kept by `fulmen.legacy`
-    _skip_backward = False
+    running_loss: Any = None  # this and `split_idx` are kept by `fulmen.legacy`
+    validates = False  # `trainer.enable_validation`, which is too slow to work out for each batch
+    preempted: str | None = None  # the signal's flag, once all ranks know that they must save and exit
 
     def __init__(self, min_epochs: int | None = 0, max_epochs: int | None = None) -> None:
         self.min_epochs, self.max_epochs = min_epochs, max_epochs
         self.epoch_loop = TrainingEpochLoop()
-        self.max_batches: Any = math.inf
-        self.resuming: resume.Resume | None = None
+        self.resuming: Resume | None = None
         self.stopped_at: dict[str, Any] | None = None  # the position from which a longer run would have gone on
-        self._data_source = DataSource(None, "train_dataloader")
-        self._combined_loader: CombinedLoader | None = None
-        self._feed: ResumableFeed | None = None
-        self._loaded_at: tuple[int, dict[str, Any]] | None = None  # the epoch and the random state
-        self._validates = False
-        self._pass_is_fresh = False
-        self._baseline: dict[str, Any] = {}
 
     def attach(self, trainer: Trainer) -> None:
-        self.trainer = trainer
+        is_new = getattr(self, "trainer", None) is not trainer or "data" not in vars(self)
+        super().attach(trainer)
+        if is_new:
+            self.data, self.switches = TrainingData(self.context), Switches(self.context)
         self.epoch_loop.attach(trainer)
 
     def run(self) -> None:
@@ -85,41 +76,39 @@ class FitLoop(Loop):
     def on_run_start(self) -> None:
         """Load the validation data, and call `on_train_start`."""
         trainer, epoch_loop = self.trainer, self.epoch_loop
-        self._validates, self.stopped_at = trainer.enable_validation, None
+        self.validates, self.stopped_at = trainer.enable_validation, None
         if epoch_loop._should_check_val_epoch() and epoch_loop.val_loop._combined_loader is None:
             trainer.state.stage = RunningStage.VALIDATING
             epoch_loop.val_loop.setup_data()
             trainer.state.stage = RunningStage.TRAINING
-        trainer._use_store(epoch_loop.store)
-        epoch_loop._last_validation_time = time.monotonic()
-        trainer._hooks.on_all("on_train_start")
-        trainer._hooks.on(trainer.strategy, "on_train_start")
-        self._baseline = position.settings(trainer)
+        self.context.log_to(epoch_loop.store)
+        epoch_loop.validated_at = time.monotonic()
+        self.context.hooks.on_all("on_train_start")
+        self.context.hooks.on(trainer.strategy, "on_train_start")
+        self.switches.note_start()
 
     def on_advance_start(self) -> None:
         """Reload the data if that is due, and begin the epoch."""
-        trainer, progress = self.trainer, self.progress
+        progress = self.progress
         if progress.phase != EPOCH_START:  # resumed within the epoch
             return
         self.setup_data()
-        assert self._feed is not None
-        self._feed.set_epoch(progress.epoch)
+        self.data.set_epoch(progress.epoch)
         progress.batch, progress.is_last_batch = 0, False
-        trainer._hooks.notify("on_train_epoch_start")
-        if not self._pass_is_fresh:
-            self.begin_pass()
-        progress.phase, self._pass_is_fresh = BATCH, False
+        self.context.hooks.notify("on_train_epoch_start")
+        self.data.begin_pass()
+        progress.phase = BATCH
 
     def advance(self) -> None:
         """Run the epoch's batches."""
         if self.progress.phase != EPOCH_END:
-            assert self._feed is not None
-            self.epoch_loop.run(self._feed)
+            assert self.data.feed is not None
+            self.epoch_loop.run(self.data.feed)
 
     def on_advance_end(self) -> None:
         """Call the hooks that end an epoch, step the plateau schedulers, and log the epoch's metrics."""
         trainer, progress, store = self.trainer, self.progress, self.epoch_loop.store
-        hooks, reports, module = trainer._hooks, trainer._reports, trainer.lightning_module
+        hooks, reports, module = self.context.hooks, self.context.reports, trainer.lightning_module
         if progress.phase != EPOCH_END and self.epoch_loop.done and not progress.is_last_batch:
             self.note_stop()
         reports.end_steps(store)
@@ -130,7 +119,7 @@ class FitLoop(Loop):
 
         monitors = [it for it in trainer.callbacks if isinstance(it, (Checkpoint, EarlyStopping))]
         others = [it for it in trainer.callbacks if not isinstance(it, (Checkpoint, EarlyStopping))]
-        settle = _Settle() if store.distributed else None
+        settle = _Settle(reports, store) if store.distributed else None
         if trainer.dialect.monitors_run_last:
             order = [*others, module, settle, *monitors]
         else:
@@ -138,7 +127,7 @@ class FitLoop(Loop):
         hooks.notify("on_train_epoch_end", order=[listener for listener in order if listener is not None])
 
         if progress.is_last_batch:
-            self.epoch_loop.optimization.step_schedulers("epoch", plateau=True)
+            self.epoch_loop.train_step.step_schedulers("epoch", plateau=True)
         self.log_epoch()
         store.reset()
         progress.epoch, progress.phase, self.restarting = progress.epoch + 1, EPOCH_START, False
@@ -146,107 +135,29 @@ class FitLoop(Loop):
 
     def log_epoch(self) -> None:
         """Write the epoch's row, at the number of its last step."""
-        progress, reports = self.progress, self.trainer._reports
-        row = reports.publish()
+        progress, context = self.progress, self.context
+        row = context.reports.publish()
         if not progress.row_logged:
             progress.row_logged = True
-            reports.write(row, default_step=progress.logger_step - 1)
-            reports.flush()
+            context.write_row(row, default_step=progress.logger_step - 1)
+            context.flush_loggers()
 
     def on_run_end(self) -> None:
         """Call `on_train_end`."""
-        self.trainer._hooks.on_all("on_train_end")
-        self.trainer._hooks.on(self.trainer.strategy, "on_train_end")
+        self.context.hooks.on_all("on_train_end")
+        self.context.hooks.on(self.trainer.strategy, "on_train_end")
 
     def note_stop(self) -> None:
         """Keep the position at which training stops, for checkpoints that are saved after it."""
         if self.stopped_at is None and not self.trainer.fast_dev_run:
-            self.stopped_at = position.capture(self.trainer, stopping=True)
-
-    # Data
+            self.stopped_at = capture(self, stopping=True)
 
     def setup_data(self, iterate: bool = True) -> None:
         """Ask for the training data, unless we have it and no reload is due."""
-        trainer, epoch = self.trainer, self.progress.epoch
-        if self._combined_loader is not None and self._loaded_at is not None:
-            every = trainer.reload_dataloaders_every_n_epochs
-            if not every or epoch - self._loaded_at[0] < every:
-                return
-        if trainer.limit_train_batches == 0 or not is_overridden("training_step", trainer.lightning_module):
-            return
-        previous = self._feed
-        if previous is not None:
-            previous.close()
-        self._loaded_at = (epoch, rng_state(devices=False))
-        combined = self._data_source.load(trainer, trainer._combine_train_loaders)
-        if combined.mode == "sequential":
-            raise ValueError(
-                "Training cannot use CombinedLoader(mode='sequential'). Use a ConcatDataset, or another mode."
-            )
-        self._combined_loader = combined
-        self._feed = self._make_feed(combined)
-        if previous is not None:
-            self._feed.streams = carried_over(previous.streams, self._feed.streams)
-        self._full_length = shortest_length(trainer, self._feed.length)
-        self.set_length(self._full_length)
-        if iterate and trainer.dialect.iterates_on_load:
-            self._feed.set_epoch(epoch)
-            self.begin_pass()
-            self._pass_is_fresh = epoch == 0
-
-    def _make_feed(self, combined: CombinedLoader) -> ResumableFeed:
-        trainer, device = self.trainer, self.trainer.strategy.root_device
-        own_fetching = wants_iterator(trainer.lightning_module.training_step)
-        asked = os.environ.get("PL_INTER_BATCH_PARALLELISM") == "1"
-        if asked and device.type != "cuda":
-            raise MisconfigurationException(
-                f"PL_INTER_BATCH_PARALLELISM=1 needs a CUDA device, not {device}. Unset it."
-            )
-        copies = asked and not own_fetching and not has_transfer_hooks(trainer)
-        looks_ahead = False if own_fetching else True if copies else None
-        feed = ResumableFeed(combined, looks_ahead, trainer._replay_data)
-        time_fetches(trainer, feed, "[_TrainingEpochLoop].train_dataloader_next")
-        feed.copy_ahead = SideStreamCopy(device) if copies else None
-        return feed
-
-    def needs_marks(self) -> bool:
-        """Whether a hook that runs after a checkpoint is saved looks at the batch, which resuming must then refetch."""
-        module, savers = self.trainer.lightning_module, self.trainer.checkpoint_callbacks
-        listeners = [(module, 1), *((callback, 3) for callback in savers[1:])] if savers else []
-        hook = "on_train_batch_end"
-        return any(is_overridden(hook, it) and may_read_argument(getattr(it, hook), at) for it, at in listeners)
-
-    def begin_pass(self) -> None:
-        assert self._feed is not None
-        self._feed.keeps_marks = self.needs_marks()
-        self._feed.start()
-        if self.max_batches != self._full_length:  # the last pass was shared out anew on resuming
-            self.set_length(self._full_length)
-
-    def set_length(self, batches: Any) -> None:
-        """Set the epoch's number of batches, and the validation interval that depends on it."""
-        trainer, self.max_batches = self.trainer, batches
-        interval = trainer.val_check_interval
-        if trainer._val_check_time_interval is not None or batches == 0:
-            trainer.val_check_batch = None
-        elif isinstance(interval, int):
-            if interval > batches and trainer.check_val_every_n_epoch is not None and trainer.limit_val_batches:
-                raise ValueError(
-                    f"val_check_interval={interval} is more than the {batches} batches of an epoch. Lower it, or set"
-                    " check_val_every_n_epoch=None to count batches across epochs."
-                )
-            trainer.val_check_batch = interval
-        elif batches == math.inf and interval != 1.0:
-            raise MisconfigurationException(
-                f"val_check_interval={interval} is a share of a loader that has no length. Pass an int."
-            )
-        else:
-            trainer.val_check_batch = batches if batches == math.inf else max(1, int(batches * interval))
+        self.data.load(iterate)
 
     def teardown(self) -> None:
-        if self._feed is not None:
-            self._feed.close()
-            self._feed.combined.reset()
+        self.data.close()
         self.resuming = None
         self.epoch_loop.teardown()
 
@@ -311,6 +222,11 @@ class FitLoop(Loop):
 
     # Lightning's names
 
+    max_batches = view_of("data.length", "The batches in an epoch; infinite if unknown.", writable=True)
+    _combined_loader = view_of("data.combined", writable=True)
+    _data_source = view_of("data.source", writable=True)
+    _skip_backward = view_of("epoch_loop.train_step.skips_backward", writable=True)
+
     def connect(self, epoch_loop: TrainingEpochLoop) -> None:
         """Swap in a subclass of `TrainingEpochLoop`."""
         self.epoch_loop = epoch_loop
@@ -339,16 +255,19 @@ class FitLoop(Loop):
     @property
     def prefetch_batches(self) -> int:
         """How many batches are fetched ahead of the one in use."""
-        return int(self.max_batches == math.inf if self._feed is None else self._feed.looks_ahead)
+        return int(self.max_batches == math.inf if self.data.feed is None else self.data.feed.looks_ahead)
 
     def _should_accumulate(self) -> bool:
         return self.epoch_loop._should_accumulate()
 
 
+@dataclasses.dataclass(eq=False)
 class _Settle:
-    """Stands among the listeners of `on_train_epoch_end`, to combine what those before it logged on each rank."""
+    """Is called among the hooks of `on_train_epoch_end`, to combine over the ranks what earlier ones have logged."""
 
+    reports: Reports
+    store: MetricStore
     always_listens = True
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
-        trainer._reports.settle(trainer.fit_loop.epoch_loop.store)
+        self.reports.settle(self.store)

@@ -53,7 +53,7 @@ class PredictionLoop(InferenceLoop):
     def run(self) -> list[Any] | None:
         """Predict on every loader."""
         trainer = self.trainer
-        hooks = trainer._hooks
+        hooks = self.context.hooks
         self.setup_data()
         if self.skip:
             return None

@@ -1,29 +1,25 @@
-"""From what the user handed over to loaders, and from their batches to the device."""
+"""From what the user handed over to loaders that are ready for this rank."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypedDict
 
 from torch.utils.data import DataLoader, RandomSampler
 
 from fulmen.data.combined import CombinedLoader
 from fulmen.data.feed import Feed
-from fulmen.data.host import to_host
 from fulmen.data.samplers import count_batches, distribute, index_sampler, is_map_loader, without_shuffling
 from fulmen.data.sizes import sized_len
 from fulmen.dialect import Dialect
-from fulmen.trainer.stock import leaves_host_batches_alone
+from fulmen.trainer.context import RunContext
 from fulmen.utilities.overrides import is_overridden, positional_names
 from fulmen.utilities.rank_zero import rank_zero_warn
+from fulmen.utilities.seed import rng_state, set_rng_state
 from fulmen.utilities.warnings import PossibleUserWarning
-
-if TYPE_CHECKING:
-    from fulmen.trainer.trainer import Trainer
-
-_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 @dataclasses.dataclass
@@ -45,12 +41,12 @@ class DataSource:
         else:
             self.instance = datamodule if is_overridden(self.name, datamodule) else module
 
-    def load(self, trainer: Trainer, combine: str) -> CombinedLoader:
+    def load(self, context: RunContext, combine: str) -> CombinedLoader:
         """Ask for the loaders, and make them ready for this rank, with the limits that the flags set."""
         stage = self.name.removesuffix("_dataloader")
-        if trainer.world_size > 1:
-            trainer.strategy.barrier(self.name)
-        given = trainer._hooks.on(self.instance, self.name) if self.is_module() else self.instance
+        if context.strategy.world_size > 1:
+            context.strategy.barrier(self.name)
+        given = context.hooks.on(self.instance, self.name) if self.is_module() else self.instance
         # A CombinedLoader of our own, since the user's may be passed again, to another rank count or limit.
         combined = (
             CombinedLoader(given.iterables, given.mode)
@@ -58,34 +54,37 @@ class DataSource:
             else CombinedLoader(given, combine)
         )
         cycles = combined.mode == "max_size_cycle"
-        prepared = [self._prepare(trainer, loader, stage, cycles) for loader in combined.flattened]
+        prepared = [self._prepare(context, loader, stage, cycles) for loader in combined.flattened]
         if any(new is not old for new, old in zip(prepared, combined.flattened, strict=True)):
             combined.flattened = prepared
         flag = f"limit_{stage}_batches"
         lengths = [math.inf if (length := sized_len(loader)) is None else length for loader in combined.flattened]
-        combined.limits = [count_batches(length, getattr(trainer, flag), flag) for length in lengths]
+        combined.limits = [count_batches(length, getattr(context.settings, flag), flag) for length in lengths]
         return combined
 
-    def _prepare(self, trainer: Trainer, loader: Any, stage: str, cycles: bool) -> Any:
+    def _prepare(self, context: RunContext, loader: Any, stage: str, cycles: bool) -> Any:
         if not hasattr(type(loader), "__iter__") and not hasattr(type(loader), "__getitem__"):
             origin = f"`{self.name}` returned" if self.is_module() else f"The {stage} data is"
             raise TypeError(
                 f"{origin} {loader!r}, which cannot be iterated over. Give a DataLoader or another iterable."
             )
-        if trainer.dialect.iterates_on_load and not isinstance(loader, DataLoader):
+        strategy, options = context.strategy, context.options
+        if context.dialect.iterates_on_load and not isinstance(loader, DataLoader):
             iter(loader)  # as Lightning does, so that a loader which shuffles here draws the same random numbers
-        kwargs = trainer.distributed_sampler_kwargs if trainer._use_distributed_sampler else None
-        if trainer.overfit_batches and stage in ("train", "val"):
+        kwargs = strategy.distributed_sampler_kwargs if options.use_distributed_sampler else None
+        if context.settings.overfit_batches and stage in ("train", "val"):
             loader, kwargs = without_shuffling(loader), kwargs and {**kwargs, "shuffle": False}
         elif stage != "train" and is_map_loader(loader) and isinstance(index_sampler(loader), RandomSampler):
             rank_zero_warn(f"The {stage} loader shuffles, which evaluation rarely wants.", category=PossibleUserWarning)
         if stage == "train":
             mode = "train"
-        elif cycles and is_map_loader(loader) and (sized_len(loader.dataset) or math.inf) < trainer.world_size:
+        elif cycles and is_map_loader(loader) and (sized_len(loader.dataset) or math.inf) < strategy.world_size:
             mode = "padded"  # a rank with nothing to cycle through would skip its share of the other loaders
         else:
-            mode = "padded" if trainer._pads_evaluation() else "predict" if stage == "predict" else "evaluate"
-        return trainer.strategy.process_dataloader(distribute(loader, kwargs, mode))
+            pads = options.pad_evaluation
+            pads = getattr(strategy, "pads_evaluation", False) if pads is None else pads
+            mode = "padded" if pads else "predict" if stage == "predict" else "evaluate"
+        return strategy.process_dataloader(distribute(loader, kwargs, mode))
 
 
 def shown_loaders(dialect: Dialect, combined: CombinedLoader | None, training: bool = False) -> Any:
@@ -97,32 +96,22 @@ def shown_loaders(dialect: Dialect, combined: CombinedLoader | None, training: b
     return combined.iterables
 
 
-def has_transfer_hooks(trainer: Trainer) -> bool:
-    owners = (trainer.lightning_module, trainer._batch_datamodule)
-    return any(is_overridden(name, owner) for name in _TRANSFER_HOOKS for owner in owners)
+class LoadedAt(TypedDict):
+    """When loaders were asked for. Hooks that split or sample their data depend on both."""
+
+    epoch: int
+    random: dict[str, Any]
 
 
-def batch_transfer(trainer: Trainer) -> Callable[[Any, int], Any]:
-    """The function that casts a batch and moves it to the device, through the user's hooks if there are any."""
-    strategy, hooks, module, datamodule = (
-        trainer.strategy,
-        trainer._hooks,
-        trainer.lightning_module,
-        trainer._batch_datamodule,
-    )
-    cast, to_device, device = strategy.precision_plugin.convert_input, strategy.batch_to_device, strategy.root_device
-    if not has_transfer_hooks(trainer) and leaves_host_batches_alone(strategy):
-        return to_host
-    if not has_transfer_hooks(trainer):
-        return lambda batch, loader_idx: to_device(cast(batch), device, loader_idx)
-    before, move, after = (datamodule if is_overridden(name, datamodule) else module for name in _TRANSFER_HOOKS)
-
-    def transfer(batch: Any, loader_idx: int) -> Any:
-        batch = hooks.on(before, "on_before_batch_transfer", cast(batch), loader_idx)
-        batch = hooks.on(move, "transfer_batch_to_device", batch, device, loader_idx)
-        return hooks.on(after, "on_after_batch_transfer", batch, loader_idx)
-
-    return transfer
+@contextlib.contextmanager
+def as_when_loaded(context: RunContext, loaded_at: LoadedAt) -> Iterator[None]:
+    """Go back to that epoch and random state within the block, so that a resumed run is given the same loaders."""
+    epoch, random = context.progress.epoch, rng_state()
+    context.progress.epoch = max(loaded_at["epoch"], 0)
+    set_rng_state(loaded_at["random"])
+    yield
+    context.progress.epoch = epoch
+    set_rng_state(random)
 
 
 def wants_iterator(step: Callable[..., Any]) -> bool:

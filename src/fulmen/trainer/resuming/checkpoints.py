@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 from fulmen.callbacks import Checkpoint, EarlyStopping
 from fulmen.core.hparams import HyperparametersMixin
 from fulmen.runtime import buckets
-from fulmen.storage.serialization import FORMAT_VERSION
+from fulmen.storage.migrations import FORMAT_VERSION, upgraded
 from fulmen.trainer.progress import BATCH_END, EPOCH_END, EPOCH_START
 from fulmen.trainer.resuming import resume
 from fulmen.trainer.resuming.loop_state import dump_loops, read_progress
-from fulmen.trainer.resuming.position import capture, waiting_listeners
+from fulmen.trainer.resuming.position import capture
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
-from fulmen.utilities.parsing import clean_namespace
 from fulmen.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
+    from fulmen.trainer.loops.fit import FitLoop
     from fulmen.trainer.trainer import Trainer
 
 PARTS = ("weights", "optimizers", "schedulers", "progress", "data", "callbacks")
@@ -38,11 +38,10 @@ def check_parts(restore: Collection[str] | str | None) -> frozenset[str]:
 
 def save(trainer: Trainer, path: Any, weights_only: bool, storage_options: Any) -> None:
     """Write a checkpoint. It holds every rank's position if all call this, and never waits for one that will not."""
-    strategy, progress = trainer.strategy, trainer.progress
-    _log_pending_row(trainer)
-    position = None if weights_only else _position(trainer)
-    key = f"save/{progress.epoch}/{progress.total_batches}"
-    positions = strategy.meet(key, position, *([_SECONDS_TO_MEET_AFTER_ERROR] if trainer.interrupted else []))
+    strategy = trainer.strategy
+    _log_pending_row(trainer.fit_loop)
+    position = None if weights_only else _position(trainer.fit_loop)
+    positions = _positions_of_all_ranks(trainer, position)
     if positions is None and strategy.is_sharded:
         problem = f"Cannot save {path}: the weights are sharded, so every rank must call `save_checkpoint`."
         if not trainer.interrupted:
@@ -55,26 +54,45 @@ def save(trainer: Trainer, path: Any, weights_only: bool, storage_options: Any) 
         strategy.barrier("Trainer.save_checkpoint")
 
 
-def _log_pending_row(trainer: Trainer) -> None:
+def _log_pending_row(loop: FitLoop) -> None:
     """Put this step's or epoch's row on disk before the checkpoint, so that resuming neither loses nor repeats it."""
-    waiting = waiting_listeners(trainer)
+    waiting = loop.context.waiting_listeners()
     if waiting is not None and all(isinstance(listener, (Checkpoint, EarlyStopping)) for listener in waiting):
-        if trainer.progress.phase == EPOCH_END:
-            trainer.fit_loop.log_epoch()
-        elif trainer.progress.phase == BATCH_END:
-            trainer.fit_loop.epoch_loop.log_step()
-    trainer._reports.flush()
+        if loop.progress.phase == EPOCH_END:
+            loop.log_epoch()
+        elif loop.progress.phase == BATCH_END:
+            loop.epoch_loop.log_step()
+    loop.context.flush_loggers()
 
 
-def _position(trainer: Trainer) -> dict[str, Any] | None:
-    fit_loop = trainer.fit_loop
-    if fit_loop.resuming is not None:  # saved again before training has gone on
-        return {"now": fit_loop.resuming.state, "stopped_at": None} if fit_loop.resuming.state else None
-    if fit_loop._feed is None and trainer.progress.total_batches:  # the training happened in other processes
+def _position(loop: FitLoop) -> dict[str, Any] | None:
+    """Where this rank is "now", and if training has stopped, where it "stopped_at"."""
+    if loop.resuming is not None:  # saved again before training has gone on
+        return {"now": loop.resuming.state, "stopped_at": None} if loop.resuming.state else None
+    if loop.data.feed is None and loop.progress.total_batches:  # the training happened in other processes
         return None
-    if fit_loop.stopped_at is not None and fit_loop.stopped_at["progress"]["phase"] == EPOCH_START:
-        return {"now": fit_loop.stopped_at, "stopped_at": None}
-    return {"now": capture(trainer), "stopped_at": fit_loop.stopped_at}
+    if loop.stopped_at is not None and loop.stopped_at["progress"]["phase"] == EPOCH_START:
+        return {"now": loop.stopped_at, "stopped_at": None}
+    return {"now": capture(loop), "stopped_at": loop.stopped_at}
+
+
+def _positions_of_all_ranks(trainer: Trainer, mine: dict[str, Any] | None) -> list[Any] | None:
+    """Each rank's `_position`, or None if a rank does not come. Only a rank that writes gets the others' gradients."""
+    strategy, key = trainer.strategy, f"save/{trainer.current_epoch}/{trainer.progress.total_batches}"
+    if trainer.interrupted:  # other ranks may be gone or stuck, so no collective may follow
+        return strategy.meet(key, mine and {**mine, "failed": True}, _SECONDS_TO_MEET_AFTER_ERROR)
+    if mine is None or strategy.world_size == 1:
+        return strategy.meet(key, mine)
+    light = {moment: it and {**it, "gradients": None if it["gradients"] else {}} for moment, it in mine.items()}
+    positions = strategy.meet(key, light)
+    if positions is None or not all(it and "failed" not in it for it in positions):
+        return positions and [mine if rank == strategy.global_rank else it for rank, it in enumerate(positions)]
+    for moment, own in mine.items():
+        if any(it[moment] and it[moment]["gradients"] is None for it in positions):
+            gathered = strategy._gather_for_writer((own and own["gradients"]) or {})
+            for position, gradients in zip(positions, gathered, strict=True):
+                position[moment] = position[moment] and {**position[moment], "gradients": gradients}
+    return positions
 
 
 def _extras(trainer: Trainer, positions: list[Any]) -> dict[str, Any]:
@@ -94,7 +112,8 @@ def _extras(trainer: Trainer, positions: list[Any]) -> dict[str, Any]:
 
 def dump(trainer: Trainer, weights_only: bool, positions: list[Any] | None = None) -> dict[str, Any]:
     """The checkpoint's contents. Without `positions` it resumes as one from Lightning does."""
-    strategy, module, datamodule, hooks = trainer.strategy, trainer.lightning_module, trainer.datamodule, trainer._hooks
+    strategy, module, datamodule = trainer.strategy, trainer.lightning_module, trainer.datamodule
+    hooks = trainer._context.hooks
     checkpoint = {
         "epoch": trainer.current_epoch,
         "global_step": trainer.global_step,
@@ -133,14 +152,9 @@ def _hyperparameters(owner: Any) -> dict[str, Any]:
     }
 
 
-def drop_unpicklable_hyperparameters(module: Any) -> None:
-    if isinstance(module.hparams, dict):
-        clean_namespace(module.hparams)
-
-
 def restore_modules(trainer: Trainer, checkpoint: dict[str, Any], parts: frozenset[str]) -> None:
     """Restore what must be in place before the optimizers are built."""
-    hooks, module, datamodule = trainer._hooks, trainer.lightning_module, trainer.datamodule
+    hooks, module, datamodule = trainer._context.hooks, trainer.lightning_module, trainer.datamodule
     if "weights" in parts:
         if "state_dict" not in checkpoint:
             raise KeyError(f"{trainer.ckpt_path} has no 'state_dict', so no Trainer wrote it. Use `load_state_dict`.")
@@ -149,7 +163,8 @@ def restore_modules(trainer: Trainer, checkpoint: dict[str, Any], parts: frozens
     if "data" in parts and datamodule is not None and type(datamodule).__qualname__ in checkpoint:
         hooks.on(datamodule, "load_state_dict", checkpoint[type(datamodule).__qualname__])
     fitting = trainer.state.fn == "fit"
-    if "callbacks" not in parts or checkpoint.get("callbacks") is None or (trainer.dialect.legacy_api and not fitting):
+    is_wanted = "callbacks" in parts and (fitting or trainer.dialect.restores_callbacks_for_evaluation)
+    if not is_wanted or checkpoint.get("callbacks") is None:
         return
     states = checkpoint["callbacks"]
     keys = [key for callback in trainer.callbacks for key in (callback.state_key, type(callback).__name__)]
@@ -199,14 +214,14 @@ def restore_training(trainer: Trainer, checkpoint: dict[str, Any], parts: frozen
 
 
 def _resume(trainer: Trainer, checkpoint: dict[str, Any], parts: frozenset[str]) -> resume.Resume:
-    extras = checkpoint.get("fulmen") or {}
+    extras = upgraded(checkpoint.get("fulmen") or {})
     ranks = extras.get("ranks")
     # Programs restart the counters by editing or deleting Lightning's entries, which then overrule ours.
     lightnings = read_progress(checkpoint, trainer)
     edited = ranks and ("loops" not in checkpoint or lightnings.global_step != extras["progress"]["global_step"])
-    if not ranks or edited or "data" not in parts or resume.is_new_phase(trainer, ranks):
+    if not ranks or edited or "data" not in parts or resume.is_new_phase(ranks, trainer.world_size):
         own_states = (checkpoint.get("loops") or {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader")
-        return resume.Resume(trainer, lightnings, own_states if "data" in parts else None)
+        return resume.Resume(trainer.fit_loop, lightnings, own_states if "data" in parts else None)
     for callback in trainer.callbacks if "callbacks" in parts else ():
         if callback.state_key in extras["callbacks"] and hasattr(callback, "_resume_exactly"):
             callback._resume_exactly(trainer, extras["callbacks"][callback.state_key])
@@ -222,9 +237,9 @@ def _resume(trainer: Trainer, checkpoint: dict[str, Any], parts: frozenset[str])
             _as_if_from_all(ranks[0], extras["world_size"]),
             ["only one of its ranks took part in saving it"],
         )
-    return resume.ExactResume(trainer, ranks, inexact)
+    return resume.ExactResume(trainer.fit_loop, ranks, inexact)
 
 
 def _as_if_from_all(state: dict[str, Any], world_size: int) -> list[dict[str, Any]]:
     """Ranks move through their data together, so one's position stands for all. Its sums must count only once."""
-    return [state] + [{**state, "store": [], "metric_objects": {}}] * (world_size - 1)
+    return [state] + [{**state, "epoch": {**state["epoch"], "logged": []}, "metric_objects": {}}] * (world_size - 1)

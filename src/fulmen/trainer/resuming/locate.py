@@ -64,9 +64,8 @@ def _candidates(trainer: Trainer, ckpt_path: Any) -> list[Any]:
     return paths
 
 
-def load(trainer: Trainer, ckpt_path: Any, weights_only: bool | None) -> dict[str, Any] | None:
-    """Read the checkpoint that is meant, if any, and note its path on the Trainer."""
-    trainer._ckpt_path = None
+def load(trainer: Trainer, ckpt_path: Any, weights_only: bool | None) -> tuple[Any, dict[str, Any] | None]:
+    """The path and the contents of the checkpoint that is meant, or None for both."""
     damage: list[DamagedCheckpointError] = []
     for path in _candidates(trainer, ckpt_path):
         if files.is_local(path) and not files.exists(path):
@@ -83,8 +82,7 @@ def load(trainer: Trainer, ckpt_path: Any, weights_only: bool | None) -> dict[st
         if damage:
             rank_zero_warn(f"{' '.join(map(str, damage))} The newest intact one, {path}, is used instead.")
         rank_zero_info(f"Restoring {path}")
-        trainer._ckpt_path = path
-        return checkpoint
+        return path, checkpoint
     if damage:
         raise damage[0]
-    return None
+    return None, None

@@ -37,7 +37,7 @@ def dump_loops(trainer: Trainer) -> dict[str, Any]:
     progress, nested, fit_loop = trainer.progress, trainer.dialect.nested_loop_state, trainer.fit_loop
     automatic_steps = progress.global_step if trainer.lightning_module.automatic_optimization else 0
     optimizer = {"step": _counts(automatic_steps), "zero_grad": _counts(automatic_steps, (*STAGES[:2], "completed"))}
-    own_states = fit_loop._feed.own_states() if fit_loop._feed is not None and not nested else []
+    own_states = fit_loop.data.feed.own_states() if fit_loop.data.feed is not None and not nested else []
     fit = {
         "state_dict": {"combined_loader": own_states} if own_states else {},
         "epoch_loop.state_dict": {"_batches_that_stepped": progress.logger_step},

@@ -1,25 +1,24 @@
-"""What happens to one training batch: the step, the backward pass, the update and the schedulers."""
+"""From one training batch to an update of the weights. docs/architecture.md has a picture of it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from fulmen import _torch
-from fulmen.callbacks.early_stopping import describe_missing_monitor
-from fulmen.core.optimizer import LightningOptimizer, LRSchedulerConfig
+from fulmen._torch import zero_grad
+from fulmen.core.optimizer import LightningOptimizer, LRSchedulerConfig, parse_optimizers
 from fulmen.metrics.sync import note_skipped_step
-from fulmen.trainer import stock
+from fulmen.trainer.context import RunContext
 from fulmen.trainer.progress import ProgressView
-from fulmen.utilities.apply_func import move_data_to_device
+from fulmen.trainer.step.accumulation import Accumulation
+from fulmen.trainer.step.outputs import manual_outputs, split_loss
+from fulmen.trainer.step.schedulers import step_schedulers
 from fulmen.utilities.exceptions import MisconfigurationException
-from fulmen.utilities.rank_zero import rank_zero_warn
-
-if TYPE_CHECKING:
-    from fulmen.trainer.trainer import Trainer
 
 _CLOSURE_NOT_CALLED = (
     "The step's closure was never called, so nothing was trained. Your `optimizer_step`, or the optimizer's `step`,"
@@ -27,205 +26,194 @@ _CLOSURE_NOT_CALLED = (
 )
 
 
-class Optimization:
-    """Runs `training_step`, and under automatic optimization all that follows from its loss."""
+class TrainStep:
+    """Every update of a fit passes through `apply`, and every automatic one through `update` too.
 
-    # Seams for `fulmen.legacy`.
-    takes_several = False  # optimizers, under automatic optimization
-    after_hooks: Any = None  # runs between `on_before_optimizer_step` and clipping
+    An optimizer is handed a closure and decides itself when to compute gradients, so the methods call each other in
+    this order: `train`, `update`, `apply`, the optimizer's `step`, `finish`, `add_gradients`.
+    """
 
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer = trainer
-        self.accumulating = False  # whether this batch only adds to the gradients
-        self.has_unused_gradients = False  # whether a manual backward pass came after the latest step
-        self.frequencies: list[int] = []
-        self.has_stock_runtime = False
+    takes_several = False  # whether automatic optimization accepts more than one optimizer, as 1.9's does
+    adapt_output: Callable[[Any], Any] | None = None  # given what `training_step` returned, before anything else is
+
+    def __init__(self, context: RunContext) -> None:
+        self.context = context
+        self.window = Accumulation(context)
+        # What is done to an optimizer's gradients, in this order, between the last backward pass and the update.
+        self.stages: list[Callable[[Any], None]] = [self.unscale, self.announce_step, self.clip]
+        self.skips_backward = False  # for an epoch that only renews the statistics of batch norm layers
+        self.frequencies: list[int] = []  # 1.9's: for how many batches in turn each optimizer is active
+        self._outputs: dict[str, Any] | None = None
+        self._unwrapped: list[Any] = []
         self._wrapped: list[LightningOptimizer] = []
+
+    def train(self, arguments: tuple[Any, ...], index: int = 0) -> Any:
+        """Train on one batch with the optimizer at `index`. Returns the `outputs` of `on_train_batch_end`."""
+        hooks, strategy, window = self.context.hooks, self.context.strategy, self.window
+        window.locate()
+        if not hooks.module.automatic_optimization:
+            output = hooks.on(strategy, "training_step", *arguments)
+            strategy.post_training_step()
+            return manual_outputs(output if self.adapt_output is None else self.adapt_output(output))
+
+        optimizer = self.wrapped()[index]
+        closure = partial(self.add_gradients, optimizer._optimizer, arguments)
+        if window.ends or strategy.handles_gradient_accumulation:
+            self.update(optimizer, closure)
+        else:
+            with strategy.block_backward_sync():  # ranks exchange gradients only in a window's last batch
+                closure()
+        outputs, self._outputs = self._outputs, None
+        if outputs is None:
+            raise MisconfigurationException(_CLOSURE_NOT_CALLED)
+        return outputs
+
+    def update(self, optimizer: LightningOptimizer, closure: Callable[[], Any]) -> None:
+        """Have the module step an optimizer, and count the step."""
+        hooks, progress = self.context.hooks, self.context.progress
+        module = hooks.module
+        if hooks.are_defaults(module.optimizer_step, optimizer.step):  # these two would only call `apply`
+            outer, hooks.current = hooks.current, "optimizer_step"
+            self.apply(optimizer._optimizer, closure)
+            hooks.current = outer
+        else:
+            hooks.on(module, "optimizer_step", progress.epoch, progress.batch - 1, optimizer, closure)
+        if self.window.ends:
+            progress.global_step += 1
+
+    def apply(self, optimizer: Any, closure: Callable[[], Any] | None, **kwargs: Any) -> Any:
+        """Step an optimizer through the strategy. Manual optimization enters here, from `LightningOptimizer.step`."""
+        return self.context.strategy.optimizer_step(optimizer, partial(self.finish, optimizer, closure), **kwargs)
+
+    def finish(self, optimizer: Any, closure: Callable[[], Any] | None) -> Any:
+        """The closure that the optimizer calls: compute the gradients, and make them ready for the update."""
+        loss = None if closure is None else closure()
+        if self.window.ends:
+            for stage in self.stages:
+                stage(optimizer)
+        return loss
+
+    def add_gradients(self, optimizer: Any, arguments: tuple[Any, ...]) -> Tensor | None:
+        """Run `training_step`, clear the gradients if a window begins, and run the backward pass."""
+        if not torch.is_grad_enabled():  # some optimizers call their closure under `no_grad`
+            with torch.enable_grad():
+                return self.add_gradients(optimizer, arguments)
+        context, window = self.context, self.window
+        hooks, strategy = context.hooks, context.strategy
+        outer, hooks.current = hooks.current, "training_step"
+        output = hooks.find(strategy, "training_step")(*arguments)
+        hooks.current = outer
+        strategy.post_training_step()
+        if self.adapt_output is not None:
+            output = self.adapt_output(output)
+
+        loss, outputs = (output, {}) if type(output) is Tensor else split_loss(output)
+        self._outputs, detached = outputs, None
+        if loss is not None:
+            loss = loss if window.size == 1 else loss / window.size
+            outputs["loss"] = detached = loss.detach()
+        if self.skips_backward:
+            return detached
+        if window.begins:
+            self.clear_gradients(optimizer)
+        if loss is None:
+            strategy.backward_without_loss()
+            note_skipped_step(context.reports.store)
+        else:
+            hooks.on(strategy, "backward", loss, optimizer)
+        return detached
+
+    def clear_gradients(self, optimizer: Any) -> None:
+        hooks, progress = self.context.hooks, self.context.progress
+        hooks.on_all("on_before_zero_grad", optimizer)
+        if hooks.are_defaults(hooks.module.optimizer_zero_grad):
+            zero_grad(optimizer)
+        else:
+            hooks.on(hooks.module, "optimizer_zero_grad", progress.epoch, progress.batch - 1, optimizer)
+
+    def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        self.window.has_manual_gradients = True
+        self.context.hooks.on(self.context.strategy, "backward", loss, None, *args, **kwargs)
+
+    def close_short_window(self) -> bool:
+        """Apply the gradients of a window that the end of the data has cut short. Returns whether there was one."""
+        strategy, window = self.context.strategy, self.window
+        was_open, window.ends = not window.is_full(), True
+        if not was_open or not self.context.hooks.module.automatic_optimization:
+            return False
+        if strategy.handles_gradient_accumulation:  # it counts the batches itself, and no batch has come
+            return False
+        strategy.sync_gradients()
+        for index in self.active_optimizers():
+            self.update(self.wrapped()[index], _no_more_gradients)
+        return True
+
+    # The stages
+
+    def unscale(self, optimizer: Any) -> None:
+        self.context.strategy.precision_plugin.unscale_gradients(optimizer)
+
+    def announce_step(self, optimizer: Any) -> None:
+        self.context.hooks.on_all("on_before_optimizer_step", optimizer)
+
+    def clip(self, optimizer: Any) -> None:
+        hooks, settings = self.context.hooks, self.context.settings
+        module, value = hooks.module, settings.gradient_clip_val
+        if value is None and hooks.are_defaults(module.configure_gradient_clipping, module.clip_gradients):
+            return
+        if module.automatic_optimization:
+            options = {"gradient_clip_val": value, "gradient_clip_algorithm": settings.gradient_clip_algorithm}
+            hooks.on(module, "configure_gradient_clipping", optimizer, **options)
+
+    # Optimizers and schedulers
+
+    def build_optimizers(self) -> tuple[list[Any], list[LRSchedulerConfig]]:
+        """The strategy calls this once the parameters are where they will stay."""
+        hooks = self.context.hooks
+        optimizers, configs, self.frequencies = parse_optimizers(hooks.on_module("configure_optimizers"), hooks.module)
+        if len(optimizers) > 1 and hooks.module.automatic_optimization and not self.takes_several:
+            raise RuntimeError(
+                f"`configure_optimizers` returned {len(optimizers)} optimizers. Set `self.automatic_optimization ="
+                " False` and step them yourself, or give `training_step` an `optimizer_idx` as in Lightning 1.9."
+            )
+        return optimizers, configs
 
     def wrapped(self) -> list[LightningOptimizer]:
         """The optimizers as `self.optimizers()` hands them out. Callbacks may replace the Trainer's at any time."""
-        current, wrapped = self.trainer._strategy.optimizers, self._wrapped
-        if [it._optimizer for it in wrapped] != list(current):
-            self._wrapped = wrapped = [LightningOptimizer(optimizer, self.trainer) for optimizer in current]
-            for optimizer in wrapped:
+        current = [*self.context.strategy.optimizers]
+        if current != self._unwrapped:
+            self._unwrapped = current
+            self._wrapped = [LightningOptimizer(optimizer, self.context.settings) for optimizer in current]
+            for optimizer in self._wrapped:
                 optimizer._on_after_step = self._count_manual_step
-        return wrapped
+        return self._wrapped
 
     def _count_manual_step(self) -> None:
-        if not self.trainer._hooks.module.automatic_optimization:
-            self.trainer.progress.global_step += 1
-            self.has_unused_gradients = False
+        if not self.context.hooks.module.automatic_optimization:
+            self.context.progress.global_step += 1
+            self.window.has_manual_gradients = False
 
-    def run_batch(self, *arguments: Any) -> Any:
-        """Train on one batch. Returns the `outputs` of `on_train_batch_end`."""
-        trainer = self.trainer
-        module = trainer._hooks.module
-        if not module.automatic_optimization:
-            return self.manual_outputs(self.step(*arguments))
-        if (
-            self.has_stock_runtime
-            and trainer.accumulate_grad_batches == 1
-            and trainer.gradient_clip_val is None
-            and not trainer._fit_loop._skip_backward
-            and stock.MODULE.are_kept_by(module)
-            and stock.CALLBACK.are_kept_by(*trainer.callbacks)
-        ):
-            return self._optimize_directly(module, arguments)
-        return self.optimize(self.wrapped()[0], arguments)
-
-    def _optimize_directly(self, module: Any, arguments: tuple[Any, ...]) -> dict[str, Any]:
-        """What `optimize` comes to when none of its hooks does anything."""
-        trainer = self.trainer
-        optimizer, hooks, outputs = trainer._strategy.optimizers[0], trainer._hooks, None
-
-        def closure() -> Tensor | None:
-            nonlocal outputs
-            loss = module.training_step(*arguments)
-            loss, outputs = (loss, {}) if type(loss) is Tensor else self._split(loss)
-            _torch.zero_grad(optimizer)
-            if loss is not None:
-                loss.backward()
-                loss = outputs["loss"] = loss.detach()
-            return loss
-
-        hooks.current = "training_step"
-        _torch.step_method(optimizer)(closure=closure)
-        hooks.current = None
-        trainer.progress.global_step += 1
-        if outputs is None:
-            raise MisconfigurationException(_CLOSURE_NOT_CALLED)
-        return outputs
-
-    def step(self, *arguments: Any) -> Any:
-        trainer = self.trainer
-        return trainer._hooks.on(trainer._strategy, "training_step", *arguments)
-
-    def optimize(self, optimizer: LightningOptimizer, arguments: tuple[Any, ...]) -> dict[str, Any]:
-        """Forward, clear the gradients if this batch is the first to add to them, backward, and update if it is due."""
-        trainer = self.trainer
-        hooks, progress, accumulate = trainer._hooks, trainer.progress, trainer.accumulate_grad_batches
-        batch_idx = progress.batch - 1
-        outputs = None
-
-        def closure() -> Tensor | None:
-            nonlocal outputs
-            loss = self.step(*arguments)
-            loss, outputs = (loss, {}) if type(loss) is Tensor else self._split(loss)
-            if loss is not None:
-                loss = loss if accumulate == 1 else loss / accumulate
-                outputs["loss"] = loss.detach()
-            if trainer._fit_loop._skip_backward:
-                return outputs.get("loss")
-            if batch_idx % accumulate == 0:
-                hooks.on_all("on_before_zero_grad", optimizer._optimizer)
-                hooks.on(hooks.module, "optimizer_zero_grad", progress.epoch, batch_idx, optimizer._optimizer)
-            if loss is None:
-                trainer._strategy.backward_without_loss()
-                note_skipped_step(trainer.fit_loop.epoch_loop.store)
-                return None
-            self.backward(loss)
-            return outputs["loss"]
-
-        if self.accumulating:
-            with trainer._strategy.block_backward_sync():
-                closure()
-        else:
-            hooks.on(hooks.module, "optimizer_step", progress.epoch, batch_idx, optimizer, closure)
-            progress.global_step += 1
-        if outputs is None:
-            raise MisconfigurationException(_CLOSURE_NOT_CALLED)
-        return outputs
-
-    def _split(self, output: Any) -> tuple[Any, dict[str, Any]]:
-        """A step's loss, and what else it returned."""
-        if output is None or isinstance(output, Tensor):
-            return output, {}
-        if isinstance(output, Mapping) and output.get("loss") is not None:
-            return output["loss"], dict(output)
-        got = f"a dict with the keys {list(output)}" if isinstance(output, Mapping) else f"a {type(output).__name__}"
-        raise MisconfigurationException(
-            f"`training_step` returned {got}. Return the loss, a dict with 'loss', or None."
-        )
-
-    def manual_outputs(self, output: Any) -> dict[str, Any]:
-        if isinstance(output, Tensor):
-            return {"loss": output.detach()}
-        if output is not None and not isinstance(output, Mapping):
-            raise MisconfigurationException(f"`training_step` returned {output!r}. Return a tensor, a dict or None.")
-        return {
-            key: it.detach() if key == "loss" and isinstance(it, Tensor) else it for key, it in (output or {}).items()
-        }
-
-    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        hooks, strategy = self.trainer._hooks, self.trainer._strategy
-        precision, module = strategy.precision_plugin, hooks.module
-        strategy.pre_backward(loss)
-        loss = precision.pre_backward(loss, module)
-        hooks.on_all("on_before_backward", loss)
-        hooks.on(module, "backward", loss, *args, **kwargs)
-        precision.post_backward(loss, module)
-        hooks.on_all("on_after_backward")
-        strategy.post_backward(loss)
-
-    def before_update(self, optimizer: Any) -> None:
-        """Between the backward pass and the update: unscale, call the hook, clip."""
-        trainer = self.trainer
-        hooks = trainer._hooks
-        trainer._strategy.precision_plugin.unscale_gradients(optimizer)
-        hooks.on_all("on_before_optimizer_step", optimizer)
-        if self.after_hooks is not None:
-            self.after_hooks()
-        if hooks.module.automatic_optimization:
-            hooks.on(
-                hooks.module,
-                "configure_gradient_clipping",
-                optimizer,
-                gradient_clip_val=trainer.gradient_clip_val,
-                gradient_clip_algorithm=trainer.gradient_clip_algorithm,
-            )
-
-    def flush(self) -> None:
-        """Apply gradients that were still accumulating when the data ended sooner than its length had said."""
-        self.accumulating = False
-        self.trainer.strategy.sync_gradients()
-        for optimizer in self.wrapped():
-            optimizer.step()
-            self.trainer.progress.global_step += 1
-        self.step_schedulers("step", plateau=False)
-        self.trainer.progress.logger_step += 1
-
-    def active_schedulers(self) -> list[LRSchedulerConfig]:
-        return self.trainer._strategy.lr_scheduler_configs
+    def active_optimizers(self) -> list[int]:
+        """The indices of the optimizers that the current batch trains with."""
+        return list(range(len(self.context.strategy.optimizers)))
 
     def step_schedulers(self, interval: str, plateau: bool) -> None:
-        trainer = self.trainer
-        hooks, progress = trainer._hooks, trainer.progress
-        if not hooks.module.automatic_optimization or (interval == "step" and self.accumulating):
-            return
-        count = progress.batch if interval == "step" else progress.epoch + 1
-        for config in self.active_schedulers():
-            if config.interval != interval or config.reduce_on_plateau != plateau or count % config.frequency:
-                continue
-            value = trainer.callback_metrics.get(config.monitor or "") if plateau else None
-            if plateau and value is None:
-                owner = type(config.scheduler).__name__
-                message = describe_missing_monitor(owner, str(config.monitor), trainer.callback_metrics)
-                if config.strict:
-                    raise MisconfigurationException(message)
-                rank_zero_warn(message, category=RuntimeWarning)
-                continue
-            if plateau and trainer.world_size > 1:  # ranks that saw different values must not get different rates
-                value = trainer.strategy.broadcast(move_data_to_device(value, "cpu"))
-            hooks.on_module("lr_scheduler_step", config.scheduler, value)
+        if interval != "step" or self.window.ends:
+            step_schedulers(self.context, self.context.strategy.lr_scheduler_configs, interval, plateau)
+
+    # Lightning's two paths to the step count, which programs assign to
 
     @property
     def optim_step_progress(self) -> ProgressView:
-        """Lightning's path to the step count, which programs assign to. `optim_progress` is the other."""
-        return ProgressView(self.trainer.progress, "global_step", "global_step")
+        return ProgressView(self.context.progress, "global_step", "global_step")
 
     @property
     def optim_progress(self) -> Any:
         return SimpleNamespace(optimizer=SimpleNamespace(step=self.optim_step_progress))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_wrapped": []}
+        return {**vars(self), "_outputs": None, "_unwrapped": [], "_wrapped": []}
+
+
+def _no_more_gradients() -> None:
+    """The closure for an update whose gradients are all there."""

@@ -1,0 +1,104 @@
+"""What the loops and the step are given in place of the Trainer."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Protocol
+
+from fulmen.core.dispatch import Hooks
+from fulmen.dialect import current_dialect
+from fulmen.metrics.reports import Reports
+from fulmen.metrics.store import MetricStore
+from fulmen.runtime.strategies.base import Strategy
+from fulmen.trainer.progress import HOOK_OF_PHASE, Progress
+from fulmen.utilities.apply_func import read_scalars
+
+
+class Settings(Protocol):
+    """The Trainer's public attributes that the step and the data depend on.
+
+    Callbacks assign them in the middle of a run, so they are read at each use and never copied.
+    """
+
+    accumulate_grad_batches: int
+    barebones: bool
+    callbacks: list[Any]
+    check_val_every_n_epoch: int | None
+    gradient_clip_algorithm: str | None
+    gradient_clip_val: float | None
+    limit_train_batches: int | float
+    limit_val_batches: Any
+    loggers: list[Any]
+    overfit_batches: int | float
+    profiler: Any
+    reload_dataloaders_every_n_epochs: int
+    sanity_checking: bool
+    val_check_batch: Any
+    val_check_interval: Any
+
+    @property
+    def callback_metrics(self) -> dict[str, Any]: ...
+
+
+@dataclasses.dataclass
+class Options:
+    """The Trainer's arguments that do not become attributes."""
+
+    compile: bool | dict[str, Any] = False
+    detect_anomaly: bool = False
+    use_distributed_sampler: bool = True
+    pad_evaluation: bool | None = None
+    replay_data: bool = True
+    validation_seconds: float | None = None  # `val_check_interval`, if that is a time
+    train_loaders_mode: str = "max_size_cycle"
+    flags_of_19: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+class RunContext:
+    """The parts of a Trainer that all loops share."""
+
+    def __init__(self, settings: Settings, strategy: Strategy, options: Options) -> None:
+        self.settings, self.strategy, self.options = settings, strategy, options
+        self.dialect = current_dialect()
+        self.hooks = Hooks(settings)
+        self.progress = Progress()
+        self.reports = Reports(strategy)
+        self.ckpt_path: Any = None  # of the checkpoint that the latest run restored
+        self.is_filler_step = False
+        self.notices: set[str] = set()  # the topics of warnings that are given only once
+
+    def connect(self, module: Any) -> None:
+        """Make this the module that the strategy runs and the hooks go to."""
+        self.strategy.connect(module)
+        self.hooks.module, self.strategy._hooks = module, self.hooks
+
+    def log_to(self, store: MetricStore | None) -> None:
+        """Choose where `self.log` puts its values."""
+        if store is not None:
+            store.distributed = self.strategy.world_size > 1
+        self.reports.store = None if self.settings.barebones else store
+
+    def write_row(self, row: dict[str, Any], step: int | None = None, default_step: int | None = None) -> None:
+        """Send a row to the loggers. Without `step`, it gets the epoch, and a logged "step" chooses its position."""
+        loggers = self.settings.loggers
+        if not row or not loggers:
+            return
+        numbers = read_scalars(row)
+        if step is None and "step" in numbers:
+            step = int(numbers.pop("step"))
+        elif step is None:
+            numbers.setdefault("epoch", self.progress.epoch)
+            step = self.progress.logger_step if default_step is None else default_step
+        for logger in loggers:
+            logger.log_metrics(metrics=numbers, step=step)
+
+    def flush_loggers(self) -> None:
+        for logger in self.settings.loggers:
+            logger.save()
+
+    def waiting_listeners(self) -> list[Any] | None:
+        """The callbacks, and the module, that the current phase's hook has yet to call. None if it is not running."""
+        hook = HOOK_OF_PHASE.get(self.progress.phase)
+        if hook is None or self.hooks.turn[0] is None or self.settings.sanity_checking:
+            return None
+        return self.hooks.waiting(hook)

@@ -1,0 +1,38 @@
+"""Stepping the learning rate schedulers under automatic optimization."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fulmen.callbacks.early_stopping import describe_missing_monitor
+from fulmen.core.optimizer import LRSchedulerConfig
+from fulmen.trainer.context import RunContext
+from fulmen.utilities.apply_func import move_data_to_device
+from fulmen.utilities.exceptions import MisconfigurationException
+from fulmen.utilities.rank_zero import rank_zero_warn
+
+
+def step_schedulers(context: RunContext, configs: list[LRSchedulerConfig], interval: str, plateau: bool) -> None:
+    """Step those that are due after this "step" or "epoch": the ones that watch a metric, or the others."""
+    hooks, progress = context.hooks, context.progress
+    count = progress.batch if interval == "step" else progress.epoch + 1
+    for config in configs:
+        is_due = config.interval == interval and config.reduce_on_plateau == plateau and count % config.frequency == 0
+        if not is_due or not hooks.module.automatic_optimization:
+            continue
+        value = _monitored_value(context, config) if plateau else None
+        if value is not None or not plateau:
+            hooks.on(hooks.module, "lr_scheduler_step", config.scheduler, value)
+
+
+def _monitored_value(context: RunContext, config: LRSchedulerConfig) -> Any:
+    metrics, strategy = context.settings.callback_metrics, context.strategy
+    value = metrics.get(config.monitor or "")
+    if value is None:
+        message = describe_missing_monitor(type(config.scheduler).__name__, str(config.monitor), metrics)
+        if config.strict:
+            raise MisconfigurationException(message)
+        rank_zero_warn(message, category=RuntimeWarning)
+        return None
+    # Ranks that saw different values must not get different learning rates.
+    return strategy.broadcast(move_data_to_device(value, "cpu")) if strategy.world_size > 1 else value
