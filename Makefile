@@ -42,8 +42,8 @@ test-clients: .venv-clients/clients.stamp
 # torch_xla works with one torch only, which is also the oldest that we support, so the core tests run there too,
 # without the slow ones that start whole jobs.
 # The variables keep torch_xla on its CPU client and away from the cloud's metadata server.
-CORE_TESTS = tests/trainer tests/runtime tests/files tests/callbacks tests/loggers \
-	--ignore tests/runtime/test_launching.py --ignore tests/runtime/test_resuming_ranks.py
+CORE_TESTS = $(addprefix tests/,callbacks data fabric legacy loggers metrics profilers runtime storage trainer tuner) \
+	--ignore tests/runtime/test_launching.py --ignore tests/trainer/resuming/test_resuming_ranks.py
 test-xla: .venv-xla/xla.stamp
 	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python $(PYTEST) tests/xla
 	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python $(PYTEST) $(CORE_TESTS)

@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+pytest_plugins = ["processes"]
+
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME=os.environ.get("GLOO_SOCKET_IFNAME", "lo"))
 torch.set_num_threads(1)
 

@@ -143,7 +143,7 @@ model = small.module(validation_step=lambda *_: None)
 fulmen.Trainer(accelerator="cpu", max_epochs=1).fit(model, small.loader(), small.loader())
 assert not [name for name in sys.modules if name.startswith(("fulmen.legacy", "torch_xla", "lightning"))]
 """
-    path = f"import sys; sys.path.insert(0, {str(pathlib.Path(__file__).parent)!r})"
+    path = f"import sys; sys.path.insert(0, {str(pathlib.Path(__file__).parents[1] / 'support')!r})"
     subprocess.run([sys.executable, "-c", path + program], check=True)
 
 

@@ -1,3 +1,5 @@
+"""Fixtures for tests that start processes. `tests/conftest.py` makes them available everywhere."""
+
 import importlib
 import multiprocessing
 import os
@@ -13,9 +15,18 @@ from fulmen import Fabric
 from fulmen.runtime.ranks import shutdown, watchdog
 from fulmen.utilities.rank_zero import rank_zero_only
 
-# Each forked rank would otherwise spend seconds on importing these.
-for module in ("torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "fulmen.trainer.trainer"):
-    importlib.import_module(module)
+
+@pytest.fixture(autouse=True)
+def imports_for_forks(request):
+    """Each forked rank would otherwise spend seconds on importing these."""
+    if request.node.get_closest_marker("slow"):
+        for module in (
+            "torch._dynamo",
+            "torch.distributed.checkpoint",
+            "torch.distributed.fsdp",
+            "fulmen.trainer.trainer",
+        ):
+            importlib.import_module(module)
 
 
 @pytest.fixture
