@@ -5,6 +5,7 @@ It imports none of torch's slow modules until a function needs one.
 
 import contextlib
 import functools
+import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import IO, Any
@@ -195,6 +196,17 @@ def collectives_issued() -> Iterator[tuple[Any, str, int]]:
     for group, name in list(names.items()):
         with contextlib.suppress(RuntimeError, AttributeError):
             yield group, name, group._get_sequence_number_for_group()
+
+
+def gloo_collective_totals() -> dict[str, int]:
+    """How many collectives each gloo group has issued, by its name. Unlike the count above, it leaves out `send` and
+    `recv`. It reads torch's flight recorder, which takes milliseconds, and lacks a group that has long been idle.
+    """
+    with contextlib.suppress(RuntimeError, AttributeError, KeyError):
+        c10d: Any = torch._C._distributed_c10d
+        entries = pickle.loads(c10d._dump_fr_trace(True, False, False))["entries"]
+        return {entry["process_group"][0]: entry["collective_seq_id"] for entry in entries}
+    return {}
 
 
 def broadcast_weights(module: Module) -> None:

@@ -1,15 +1,15 @@
-"""Small messages between the ranks, on a CPU process group of their own.
+"""Messages between the ranks, apart from the collectives that the training itself makes.
 
-Every exchange is the same fixed-size all-gather, whatever it is for. Two ranks in different collectives therefore
-read each other's tag at once, and can never pair up with a gradient's all-reduce.
+Every message carries a tag that names its purpose. Two ranks in different exchanges therefore read each other's tag
+at once. As the messages go through the store, they can never pair up with a gradient's all-reduce.
 """
 
 import contextlib
+import io
 import math
 import os
 import pickle
 import secrets
-import struct
 import sys
 import time
 import weakref
@@ -19,107 +19,104 @@ from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.nn import Parameter
 
 from fulmen._torch import default_store
-from fulmen.runtime.ranks import shutdown
+from fulmen.runtime.ranks import shutdown, transport
+from fulmen.runtime.ranks.gpu import probe
 from fulmen.runtime.ranks.lifeline import Lifelines
-from fulmen.runtime.ranks.watchdog import Record, Watchdog, collective_counts, describe_disagreement, users_line
+from fulmen.runtime.ranks.records import Record, collective_counts, describe_disagreement, users_line
+from fulmen.runtime.ranks.watchdog import Watchdog
+from fulmen.utilities.rank_zero import rank_zero_warn
 
+DEFAULT_TIMEOUT = timedelta(minutes=30)
 _NO_LIMIT = timedelta(days=20)  # one rank may download for hours while the others wait; the watchdog ends real hangs
-_TAG_BYTES, _INLINE_BYTES = 120, 1920
-_FRAME = struct.Struct(f"<Q{_TAG_BYTES}s{_INLINE_BYTES}s")  # payload size, tag, payload if it fits
+_STORE_BYTES = 16 * 2**20  # what one exchange may make the store send, to all ranks together
 
 
 class RankDisagreementError(RuntimeError):
     """The ranks called different collectives."""
 
 
-def _as_tensor(data: bytearray) -> torch.Tensor:
-    with torch.inference_mode(False):  # gloo's threads could not write to an inference tensor
-        return torch.frombuffer(data, dtype=torch.uint8)
+class _GPUPickler(pickle.Pickler):
+    """Sends a GPU's tensors to each receiver's own GPU. Opening the sender's would take memory from it, or fail."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) in (Tensor, Parameter) and obj.is_cuda:
+            return _on_own_gpu, (obj.detach().cpu(), type(obj) is Parameter, obj.requires_grad)
+        return NotImplemented
+
+
+def _on_own_gpu(tensor: Tensor, is_parameter: bool, requires_grad: bool) -> Tensor:
+    tensor = tensor.cuda()
+    return Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
 
 
 class Control:
-    """The control channel of the default process group. One serves every Trainer and Fabric in the process."""
+    """The ranks of the default process group. One serves every Trainer and Fabric in the process.
+
+    This base is for a job whose store we cannot use. Its exchanges are collectives of the group, and nothing is
+    watched, as in plain PyTorch. `WatchedControl` is the usual kind.
+    """
 
     _instance: ClassVar["Control | None"] = None
     ever_joined: ClassVar[bool] = False
+    store: Any = None
+    watchdog: Any = None
 
-    def __init__(self, timeout: timedelta | None) -> None:
-        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
-        self.calls, self.meetings_held = 0, 0
+    def __init__(self, device: torch.device) -> None:
+        self.rank, self.world_size, self.device = dist.get_rank(), dist.get_world_size(), device
+        self.calls = 0
         self.error: str | None = None  # what has ended this rank's run, if it is still dealing with that
-        self._waiting: str | None = None
-        self._meeting: str | None = None
-        self._visits: tuple[str, Counter[str]] = "", Counter()
-        self._baseline: dict[str, int] = {}  # gloo also counts send and recv, so totals drift apart
+        self._uncounted = 0  # meetings, and the collectives that carried our messages
         self._pid = os.getpid()
-        # Weak, so that the program's own `destroy_process_group()` really closes them.
-        self._world: Any = weakref.ref(dist.group.WORLD)
-        self._group: Any = weakref.ref(dist.new_group(backend="gloo", timeout=timeout or _NO_LIMIT))
-        self._outgoing, self._incoming = bytearray(_FRAME.size), bytearray(_FRAME.size * self.world_size)
-        self._frame, self._frames = _as_tensor(self._outgoing), list(_as_tensor(self._incoming).split(_FRAME.size))
+        self._world: Any = weakref.ref(dist.group.WORLD)  # weak, so that `destroy_process_group()` really closes it
 
-        # The store can outlive a job that torchrun restarts, so each job has a prefix of its own.
-        prefix = self.exchange(secrets.token_hex(8), "start-up")[0]
-        store: Any = default_store()
-        self.store = dist.PrefixStore(f"fulmen/{prefix}", store.clone())
-        self.watchdog = Watchdog(self.store, self.world_size, Lifelines(self.rank, self.exchange), self._record)
-        self.exchange(None, "start-up")  # every rank has a record from here on
-        shutdown.at_exit(lambda: self.watchdog.leave(shutdown.fatal_error()), priority=30)
-        shutdown.at_failure(self.watchdog.leave)
-        # If the program destroys its groups, the store has to last until the other ranks know, and no longer.
-        weakref.finalize(self._group(), self._close, store).atexit = False
-
-    def _close(self, store: Any) -> None:
-        if self._pid == os.getpid():
-            self.watchdog.leave()
-
-    @classmethod
-    def current(cls) -> "Control | None":
+    @staticmethod
+    def current() -> "Control | None":
         """The channel, if the ranks have opened it."""
-        control = cls._instance
+        control = Control._instance
         return control if control is not None and control._is_open() else None
 
-    @classmethod
-    def open(cls, timeout: timedelta | None = None) -> "Control":
-        """The channel. Opening it is a collective."""
-        control = cls.current()
-        if control is None:
-            cls.ever_joined = True
-            control = cls._instance = cls(timeout)
+    @staticmethod
+    def open(device: torch.device, timeout: timedelta | None = None) -> "Control":
+        """The channel. Opening it is a collective. `timeout` limits each wait for the other ranks."""
+        if (control := Control.current()) is not None:
+            return control
+        Control.ever_joined, probe.device, control = True, device, Control(device)
+        connections, problem = [], None
+        try:
+            connections = [_connect_to_store(), _connect_to_store()]
+        except Exception as error:  # a store of the user's own may raise anything
+            problem = shutdown.one_line(error)
+        # The store can outlive a job that torchrun restarts, so each job has a prefix of its own.
+        prefixes, problems = zip(*control.exchange((secrets.token_hex(8), problem), "start-up"), strict=True)
+        if problem := next(filter(None, problems), None):
+            rank_zero_warn(
+                f"fulmen cannot use this process group's store ({problem}), so the job runs without its control "
+                "channel. As in plain PyTorch, all ranks must then stop and save together, and ranks that die or "
+                "disagree leave the others waiting until the group's timeout."
+            )
+        else:
+            stores = [dist.PrefixStore(f"fulmen/{prefixes[0]}", connection) for connection in connections]
+            control = WatchedControl(device, stores[0], stores[1], timeout)
+        Control._instance = control
         return control
 
     def _is_open(self) -> bool:
         return self._pid == os.getpid() and dist.is_initialized() and dist.group.WORLD is self._world()
 
-    def _record(self) -> Record | None:
-        if not self._is_open():
-            return None
-        record = Record(self.rank, self.calls, {}, self._waiting, self._meeting, error=self.error)
-        for name, count in collective_counts(self._group()).items():
-            record.counts[name] = count - self._baseline.get(name, 0)
-        return record
-
     @property
     def collective_count(self) -> int:
         """Collectives so far, ours and the program's own."""
-        return self.calls - self.meetings_held + sum(collective_counts(self._group()).values())
+        return self.calls + sum(collective_counts().values()) - self._uncounted
 
     def exchange(self, obj: Any, tag: str) -> list[Any]:
-        """Every rank's object. A second round follows only if one does not fit in the frame."""
-        payload = pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
-        _FRAME.pack_into(self._outgoing, 0, len(payload), tag.encode()[:_TAG_BYTES], payload[:_INLINE_BYTES])
-        self.calls, self._waiting = self.calls + 1, tag
-        try:
-            dist.all_gather(self._frames, self._frame, group=self._group())
-            sizes, tags, payloads = zip(*_FRAME.iter_unpack(self._incoming), strict=True)
-            if len(set(tags)) == 1 and max(sizes) > _INLINE_BYTES:
-                payloads = self._gather_large(payload, sizes, list(payloads))
-        except RuntimeError as error:
-            raise RuntimeError(f"Rank {self.rank} waited in {tag}, but {self._who_left()}.") from error
-        finally:
-            self._baseline, self._waiting = collective_counts(self._group()), None
+        """Every rank's object."""
+        buffer, pickler = io.BytesIO(), _GPUPickler if self.device.type == "cuda" else pickle.Pickler
+        pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(obj)
+        tags, payloads = self._gather(tag, buffer.getvalue())
         if len(set(tags)) > 1:
             places = self.exchange((tag, users_line(sys._getframe())), "a report of disagreement")
             first_ranks = {place: rank for rank, place in reversed(list(enumerate(places)))}
@@ -127,31 +124,107 @@ class Control:
             raise RankDisagreementError(describe_disagreement(lines))
         return [obj if rank == self.rank else pickle.loads(data) for rank, data in enumerate(payloads)]
 
-    def _gather_large(self, payload: bytes, sizes: Any, payloads: list[Any]) -> Any:
-        for rank, size in enumerate(sizes):
-            if size > _INLINE_BYTES:
-                payloads[rank] = bytearray(payload if rank == self.rank else size)
-        if len(large := [rank for rank, size in enumerate(sizes) if size > _INLINE_BYTES]) <= 4:
-            for rank in large:
-                dist.broadcast(_as_tensor(payloads[rank]), rank, group=self._group())
-            return payloads
-        padded = [bytearray(max(sizes)) for _ in sizes]
-        mine = _as_tensor(bytearray(payload.ljust(max(sizes))))
-        dist.all_gather([_as_tensor(data) for data in padded], mine, group=self._group())
-        return padded
+    def _gather(self, tag: str, payload: bytes) -> tuple[Any, Any]:
+        """Every rank's tag, and every rank's payload."""
+        self.calls += 1
+        tags, payloads = zip(*map(pickle.loads, self._on_group(pickle.dumps((tag, payload)))), strict=True)
+        return tags, payloads
+
+    def _on_group(self, message: bytes, sizes: list[int] | None = None) -> list[Any]:
+        before = sum(collective_counts().values())
+        messages = transport.gather_on_group(message, self.device, sizes)
+        self._uncounted += sum(collective_counts().values()) - before
+        return messages
+
+    def meet(self, key: str, obj: Any, timeout: float) -> list[Any] | None:
+        """Nothing can tell here whether the other ranks will come. So all must, unless this one has failed."""
+        return None if self.error else self.exchange(obj, key)
+
+    def awaited_in(self, tag: str) -> bool | None:
+        """None, as nothing is known here of what the other ranks do."""
+        return None
+
+
+def _connect_to_store() -> Any:
+    """A connection of our own, so that a wait on it holds up nobody else. Raises if it lacks what we need."""
+    store, key = default_store().clone(), f"fulmen/probe/{secrets.token_hex(8)}"
+    store.append(key, "a")
+    store.compare_set(key, "a", "b")
+    store.multi_get([key])
+    store.delete_key(key)
+    return store
+
+
+class WatchedControl(Control):
+    """Exchanges through the store, with a watchdog on each rank."""
+
+    def __init__(self, device: torch.device, store: Any, watchdogs_store: Any, timeout: timedelta | None) -> None:
+        super().__init__(device)
+        self.store = store
+        self._waiting: str | None = None
+        self._meeting: str | None = None
+        self._visits: tuple[str, Counter[str]] = "", Counter()
+        self._baseline: dict[str, int] = {}  # gloo also counts send and recv, so totals drift apart
+        self._most_in_store = min(max(_STORE_BYTES // self.world_size**2, 1024), 2**18)  # each rank reads all
+
+        store.set_timeout(timeout or DEFAULT_TIMEOUT)
+        lifelines = Lifelines(self.rank, self.exchange, timeout or DEFAULT_TIMEOUT)
+        limit = timeout or (DEFAULT_TIMEOUT if lifelines.unconnected else _NO_LIMIT)
+        store.set_timeout(limit)
+        if lifelines.unconnected:
+            rank_zero_warn(
+                f"Ranks {sorted(lifelines.unconnected)} cannot reach a free TCP port of rank 0, so the job runs without"
+                f" the connections on which fulmen sees a rank die. The others would then wait for up to {limit}."
+            )
+        self.watchdog = Watchdog(watchdogs_store, self.world_size, lifelines, self._record, limit)
+        shutdown.at_exit(lambda: self.watchdog.leave(shutdown.fatal_error()), priority=30)
+        shutdown.at_failure(self.watchdog.leave)
+        # If the program destroys its group, the store has to last until the other ranks know, and no longer.
+        weakref.finalize(self._world(), self._close, default_store()).atexit = False
+        self.exchange(None, "start-up")  # every rank has a record from here on
+
+    def _close(self, store: Any) -> None:
+        if self._pid == os.getpid():
+            self.watchdog.leave()
+
+    def _record(self) -> Record:
+        record = Record(self.rank, self.calls, waiting=self._waiting, meeting=self._meeting, error=self.error)
+        counts = {name: count - self._baseline.get(name, 0) for name, count in collective_counts().items()}
+        # Destroying the groups destroys their counts. Older ones could lack the last collective, so none are given.
+        record.counts, record.left = (counts, False) if self._is_open() else ({}, True)
+        return record
+
+    def _gather(self, tag: str, payload: bytes) -> tuple[Any, Any]:
+        is_large = len(payload) > self._most_in_store
+        message = pickle.dumps((tag, len(payload), None) if is_large else (tag, 0, payload))
+        self.calls, self._waiting = self.calls + 1, tag
+        try:
+            if self.watchdog is not None and self.watchdog.departed:
+                raise RuntimeError("The exchange was abandoned.")
+            messages = transport.gather_in_store(self.store, self.calls, self.rank, self.world_size, message)
+            tags, sizes, payloads = zip(*map(pickle.loads, messages), strict=True)
+            if any(sizes) and len(set(tags)) == 1:  # all ranks are here, so the group is free
+                large = self._on_group(payload if is_large else b"", list(sizes))
+                payloads = tuple(small or large[rank] for rank, small in enumerate(payloads))
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise RuntimeError(f"Rank {self.rank} waited in {tag}, but {self._who_left()}.") from error
+        finally:
+            self._baseline, self._waiting = collective_counts(), None
+        return tags, payloads
 
     def _who_left(self) -> str:
         time.sleep(0.2)  # for the farewell to be heard
-        for record in getattr(getattr(self, "watchdog", None), "departed", {}).values():
+        for record in getattr(self.watchdog, "departed", {}).values():
             if record.error:
                 return f"rank {record.rank} failed first: {record.error}"
             return f"rank {record.rank} ended without calling it, so the ranks disagree about their collectives"
-        return "another rank has gone or did not come in time"
+        return "another rank or its torchrun has gone, or did not come in time"
 
     def position(self) -> str:
         """Names this point in the order of collectives, alike on all ranks that are at it."""
-        record: Any = self._record()
-        return f"{self.calls}.{record.counts.get(self._world().group_name)}"
+        return f"{self.calls}.{self._record().counts.get(self._world().group_name)}"
 
     def meet(self, key: str, obj: Any, timeout: float) -> list[Any] | None:
         """Exchange objects if every rank comes with this key. All callers get the same verdict, from the store."""
@@ -161,11 +234,12 @@ class Control:
         visits[key] += 1
         place = self._meeting = f"meet/{position}/{key}/{visits[key]}"
         try:
-            if self.watchdog.departed or not self._all_come(place, time.monotonic() + timeout):
+            seconds = min(timeout, self.watchdog.limit.total_seconds())
+            if self.watchdog.departed or not self._all_come(place, time.monotonic() + seconds):
                 return None
         finally:
             self._meeting = None
-        self.meetings_held += 1
+        self._uncounted += 1
         everyone = self.exchange(obj, "meet")
         if self.rank == 0:
             self.store.delete_key(place)
@@ -191,7 +265,7 @@ class Control:
 
     def _passed_by(self, place: str) -> bool:
         """Whether another rank has gone on. Of two ranks at different meetings the lower gives way."""
-        mine: Any = self._record()
+        mine = self._record()
         return any(
             other.calls > mine.calls
             or (other.calls == mine.calls and not other.waiting and other.is_ahead_of(mine))

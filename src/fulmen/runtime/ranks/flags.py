@@ -7,6 +7,7 @@ busy or blocked, with the first position that its rank has not polled yet. The n
 import json
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 _NOTHING: frozenset[str] = frozenset()
@@ -47,7 +48,8 @@ class Flags:
 
     def poll(self, position: int) -> frozenset[str]:
         """The names that are due. Every rank must poll the same increasing positions."""
-        # `answer` does these two in the opposite order, so a position cannot slip past it unseen.
+        # This sets the position and then reads `_attention`. The watchdog's thread, in `answer`, sets `_attention`
+        # and then reads the position. So it never promises a position that has just been polled.
         self._position, self._step = position, -1
         if not self._attention:
             return _NOTHING
@@ -55,7 +57,7 @@ class Flags:
             return self._deliver(frozenset(self.pending))
         self._due = self._due or self._agree(position)
         with self._lock:
-            if self._due is None:  # a `post` of a name that was just being delivered
+            if self._due is None:  # a name was posted again while it was being delivered
                 return _NOTHING if self._answered == self._round else self._deliver(_NOTHING)
             if position < self._due.position:
                 return _NOTHING
@@ -63,7 +65,10 @@ class Flags:
             return self._deliver(names)
 
     def foresee(self, step: int) -> frozenset[str]:
-        """In a long stretch between two polls: the names that are coming, from the same step on for every rank."""
+        """The names that the next `poll` will deliver, so that a validation can stop early.
+
+        All ranks first see them at the same `step`.
+        """
         self._step = step
         if not self._attention or self._watchdog is None:
             return _NOTHING
@@ -82,9 +87,11 @@ class Flags:
             store.set(key, "open")
 
     def _agree(self, position: int) -> _Due | None:
+        """Wait for every rank's answer to the open round. None if there is no such round."""
         watchdog = self._watchdog
         keys = [f"{self._prefix}/{self._round}/{rank}" for rank in range(watchdog.world_size)]
-        while not watchdog.departed:
+        deadline = time.monotonic() + watchdog.limit.total_seconds()
+        while not watchdog.departed and time.monotonic() < deadline:
             self.answer(watchdog.store, position)
             if self._answered < self._round:
                 return None
@@ -103,3 +110,17 @@ class Flags:
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Flags, ()
+
+
+class PolledFlags(Flags):
+    """For ranks that can talk only in collectives, which make the host wait. News travels every `interval` batches."""
+
+    def __init__(self, exchange: Callable[[Any, str], list[Any]], interval: int, pending: set[str]) -> None:
+        super().__init__()
+        self._exchange, self.interval, self.pending = exchange, interval, pending
+
+    def poll(self, position: int) -> frozenset[str]:
+        self._position = position
+        if position % self.interval:
+            return _NOTHING
+        return self._deliver(_NOTHING.union(*self._exchange(list(self.pending), "a training step's end")))

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fulmen.runtime.ranks.transport import device_for_backend
+
 _CHUNK_BYTES = 8 * 2**20  # NCCL needs room on the first rank's device for one chunk from each rank
 
 
@@ -17,7 +19,7 @@ def gather_on_first(
 
     The ranks may differ in the names, shapes and dtypes that they have.
     """
-    rank, device = dist.get_rank(), device if "nccl" in dist.get_backend() else torch.device("cpu")
+    rank, device = dist.get_rank(), device_for_backend(device)
     sparse = {name: it for name, it in tensors.items() if it.layout is not torch.strided}  # small: they go whole
     dense = {name: it.contiguous() for name, it in tensors.items() if name not in sparse}
     offers = exchange(({name: (it.shape, it.dtype) for name, it in dense.items()}, sparse), "saving gradients")

@@ -1,14 +1,16 @@
 """What each rank is doing, and what proves that two of them can never meet again."""
 
+import contextlib
 import dataclasses
 import itertools
 import os
 from types import FrameType
 
 import torch
+import torch.distributed as dist
 
 import fulmen
-from fulmen._torch import collectives_issued
+from fulmen._torch import collectives_issued, gloo_collective_totals
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(fulmen.__file__) + os.sep
@@ -23,7 +25,8 @@ class Record:
 
     rank: int
     calls: int = 0  # our exchanges that it has entered
-    counts: dict[str, int] = dataclasses.field(default_factory=dict)  # torch's collectives since then, by group
+    counts: dict[str, int] = dataclasses.field(default_factory=dict)  # torch's operations since then, by group
+    totals: dict[str, int] = dataclasses.field(default_factory=dict)  # see `collective_totals`; only once it stalls
     waiting: str | None = None  # the tag of the exchange that it is in
     meeting: str | None = None
     blocked: str | None = None  # what it has been stuck in for a while
@@ -33,20 +36,17 @@ class Record:
     error: str | None = None
 
     def is_ahead_of(self, other: "Record") -> bool:
-        """Whether this rank has issued a collective that the other has not."""
-        return any(count > other.counts.get(group, count) for group, count in self.counts.items())
+        """Whether this rank seems to have issued a collective that the other has not. It may be a `send` or `recv`."""
+        return _exceeds(self.counts, other.counts)
 
     def waits_in_vain_for(self, other: "Record") -> bool:
-        """Whether this rank has begun something that the other has left without, or has passed by for an exchange.
-
-        That alone is no proof of a hang, as some backends also count messages between two ranks as collectives.
-        """
+        """Whether this rank has begun something that the other has left without, or has passed by for an exchange."""
         if self.waiting:
             return other.left and other.calls == self.calls - 1 and not other.waiting
-        # Counts start from the last exchange, so they compare only between ranks that have finished the same one.
+        # A record from before or after another exchange is only out of date.
         finished = other.calls - 1 if other.waiting else other.calls
         is_held_up = other.left or (other.waiting and other.blocked)
-        return bool(is_held_up) and finished == self.calls and self.is_ahead_of(other)
+        return bool(is_held_up) and finished == self.calls and _exceeds(self.totals, other.totals)
 
     def __str__(self) -> str:
         doing = "has reached the end of the program" if self.left else f"waits in {self.blocked or self.waiting}"
@@ -54,9 +54,22 @@ class Record:
         return f"rank {self.rank} {doing}{self.where and ', at '}{self.where}{cause}"
 
 
+def _exceeds(counts: dict[str, int], others: dict[str, int]) -> bool:
+    return any(count > others.get(group, count) for group, count in counts.items())
+
+
 def collective_counts() -> dict[str, int]:
-    """The number of collectives issued so far in each process group, users' own included. Sends nothing."""
+    """The operations issued so far in each process group, users' own included. Gloo also counts `send` and `recv`."""
     return {name: count for _, name, count in collectives_issued()}
+
+
+def collective_totals() -> dict[str, int]:
+    """The collectives alone, for the groups where that is known. Slower, but ranks that agree have the same totals."""
+    on_gloo, totals = gloo_collective_totals(), {}
+    for group, name, count in collectives_issued():
+        with contextlib.suppress(KeyError, ValueError):  # unknown, or the group has just been destroyed
+            totals[name] = count if count == 0 or dist.get_backend(group) == "nccl" else on_gloo[name]
+    return totals
 
 
 def users_line(frame: FrameType | None) -> str:
@@ -93,10 +106,11 @@ def find_disagreement(records: list[Record], world_size: int) -> list[Record]:
     # If every rank is stuck in one of torch's collectives, two different ones at the same count prove it.
     raw = [record for record in records if str(record.blocked).startswith("torch.")]
     stuck = raw + [record for record in records if record.blocked == BACKWARD]
-    if len(stuck) == world_size and len({(record.calls, *record.counts) for record in records}) == 1:
+    if len(stuck) == world_size and len({(it.calls, *it.counts) for it in records}) == 1:
         for one, other in itertools.product(raw, stuck):
-            as_far = not one.is_ahead_of(other) if other.blocked == BACKWARD else one.counts == other.counts
-            if as_far and one.blocked != other.blocked:
+            is_known = one.counts.keys() == one.totals.keys() == other.totals.keys()
+            as_far = not _exceeds(one.totals, other.totals) if other.blocked == BACKWARD else one.totals == other.totals
+            if is_known and as_far and one.blocked != other.blocked:
                 return [one, other]
     return []
 

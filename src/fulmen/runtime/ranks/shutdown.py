@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+from fulmen.runtime.ranks.gpu import probe
+
 GRACE_SECONDS = 4.0  # for the main thread to meet the error itself, run its hooks and begin a save
 
 children: list[Any] = []  # the ranks that this process started
@@ -27,13 +29,13 @@ def postponed() -> Iterator[None]:
 
 
 def abort(reason: str, blocked: bool = False) -> NoReturn:
-    """Say why, give a main thread that may not be blocked a moment, then end this process and its children."""
+    """Print the reason, and end this process and its children. A main thread that is not `blocked` gets a moment."""
     with _aborting:
         if reason:
             with contextlib.suppress(OSError, ValueError):
                 print(f"\n{reason}", file=sys.stderr, flush=True)
         time.sleep(0 if blocked else GRACE_SECONDS)
-        while _writes:
+        while _writes and not probe.is_stuck():  # a write cannot get weights from a GPU that waits for a dead rank
             time.sleep(0.1)
         for process in (*children, *multiprocessing.active_children()):
             process.kill()

@@ -18,6 +18,11 @@ _PIECE_BYTES = 32 * 2**20  # the most device memory that a large message takes a
 _ALL, _ABANDONED = "all", "abandoned"
 
 
+def device_for_backend(device: torch.device, group: Any = None) -> torch.device:
+    """Where host data must be for a group's collectives: on the host, unless the backend, like NCCL, needs `device`."""
+    return torch.device("cpu") if "cpu:" in dist.get_backend_config(group) else device
+
+
 def fresh_namespace(store: Any, rank: int, world_size: int, timeout: timedelta) -> Any:
     """A part of the store that is the same on all ranks, and that no earlier start of the job has written to.
 
@@ -75,8 +80,7 @@ def abandon(store: Any, number: int, after_failure: bool) -> None:
 
 def gather_on_group(message: bytes, device: torch.device, sizes: list[int] | None = None) -> list[Any]:
     """Every rank's message, through the default process group. Give `sizes` if the ranks know them already."""
-    if "cpu:" in dist.get_backend_config():  # otherwise the backend takes device tensors only, as NCCL does
-        device = torch.device("cpu")
+    device = device_for_backend(device)
     with torch.inference_mode(False):  # gloo's threads could not write to an inference tensor
         if sizes is None:
             size = torch.tensor([len(message)], device=device)

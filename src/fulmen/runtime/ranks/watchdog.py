@@ -1,148 +1,71 @@
-"""A thread on each rank that ends the job when a rank is dead, or when the ranks can never meet again.
+"""A thread on each rank that ends the job when a rank has failed, or when the ranks can never meet again.
 
-It aborts on proof only: ranks that wait in different collectives, or for a rank that has left. A slow rank is
-waited for. While the job makes progress it writes nothing.
+It ends a job on proof only: a rank is blocked, and the one that it waits for has left or waits for something else.
+A slow rank is waited for. While the job makes progress the thread writes nothing.
 """
 
-import contextlib
 import dataclasses
-import itertools
 import json
-import os
 import sys
 import threading
 import time
 from collections.abc import Callable
-from types import FrameType
+from datetime import timedelta
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
-import fulmen
-from fulmen._torch import collectives_issued
-from fulmen.runtime.ranks import shutdown
+from fulmen.runtime.ranks import shutdown, transport
+from fulmen.runtime.ranks.gpu import probe
 from fulmen.runtime.ranks.lifeline import Lifelines
+from fulmen.runtime.ranks.records import (
+    Record,
+    blocking_call,
+    collective_totals,
+    describe_disagreement,
+    find_disagreement,
+    users_line,
+)
 
 TICK_SECONDS = 0.1
 PATIENCE_SECONDS = 4.0  # without a new collective, before a rank looks at what it is blocked in
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_OURS = os.path.dirname(fulmen.__file__) + os.sep
-_STANDARD_LIBRARY = os.path.dirname(os.__file__)
-_COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "reduce", "scatter")
-_BACKWARD = "the gradient exchange of backward()"
-
-
-@dataclasses.dataclass
-class Record:
-    """How far one rank has come."""
-
-    rank: int
-    calls: int = 0  # exchanges entered on the control group
-    counts: dict[str, int] = dataclasses.field(default_factory=dict)  # collectives since the last one, by group
-    waiting: str | None = None  # the tag of the exchange that it is in
-    meeting: str | None = None
-    blocked: str | None = None  # what it has been stuck in for a while
-    where: str = ""
-    left: bool = False
-    error: str | None = None
-
-    def is_ahead_of(self, other: "Record") -> bool:
-        """Whether this rank has issued a collective that the other has not."""
-        return any(count > other.counts.get(group, count) for group, count in self.counts.items())
-
-    def __str__(self) -> str:
-        doing = "has reached the end of the program" if self.left else f"waits in {self.blocked or self.waiting}"
-        cause = f", after it failed with {self.error}" if self.error else ""
-        return f"rank {self.rank} {doing}{self.where and ', at '}{self.where}{cause}"
-
-
-def collective_counts(skip: Any = None) -> dict[str, int]:
-    """The number of collectives issued so far in each process group, users' own included. Sends nothing."""
-    return {name: count for group, name, count in collectives_issued() if group is not skip}
-
-
-def users_line(frame: FrameType | None) -> str:
-    """The innermost line of a stack that belongs to the program, not to a library under it."""
-    while frame is not None:
-        file = frame.f_code.co_filename
-        standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
-        if not standard and not file.startswith((_TORCH, _OURS, "<frozen")):
-            return f"{file}:{frame.f_lineno} in {frame.f_code.co_name}"
-        frame = frame.f_back
-    return ""
-
-
-def _blocking_call(frame: FrameType | None) -> str | None:
-    """The collective that a stack waits for, if its innermost frames are torch's and look like one."""
-    while frame is not None and frame.f_code.co_filename.startswith(_TORCH):
-        file, name = frame.f_code.co_filename[len(_TORCH) :].replace(os.sep, "/"), frame.f_code.co_name
-        if file == "distributed/distributed_c10d.py":
-            return f"torch.distributed.{name}()" if name.startswith(_COLLECTIVES) else None
-        if file.startswith("autograd/") and "backward" in name:
-            return _BACKWARD
-        if "distributed" in file:
-            return "a collective of a distributed module or tensor"
-        frame = frame.f_back
-    return None
-
-
-def find_disagreement(records: list[Record], world_size: int) -> list[Record]:
-    """Ranks that provably wait for each other, or nothing."""
-    for one in records:
-        for other in records:
-            # A record from further back is only out of date, and its counts start from another exchange.
-            skipped_exchange = one.waiting and other.calls == one.calls - 1 and not other.waiting
-            skipped_collective = not one.waiting and other.calls == one.calls and one.is_ahead_of(other)
-            if one.blocked and other.left and (skipped_exchange or skipped_collective):
-                return [one, other]
-            if one.blocked and other.blocked and skipped_exchange and other.is_ahead_of(one):
-                return [one, other]
-    # With every rank stuck in one of torch's collectives, different ones prove it. A backward may only be slow.
-    raw = [record for record in records if str(record.blocked).startswith("torch.")]
-    stuck = raw + [record for record in records if record.blocked == _BACKWARD]
-    if len(stuck) == world_size and len({(record.calls, *record.counts) for record in records}) == 1:
-        for one, other in itertools.product(raw, stuck):
-            as_far = not one.is_ahead_of(other) if other.blocked == _BACKWARD else one.counts == other.counts
-            if as_far and one.blocked != other.blocked:
-                return [one, other]
-    return []
-
-
-def describe_disagreement(lines: list[str]) -> str:
-    """The message for ranks that took different paths."""
-    listed = "".join(f"\n  {line}" for line in lines)
-    return (
-        f"The ranks disagree about their next collective, and would wait for ever:{listed}\n"
-        "Every rank must call the same collectives in the same order. Look for one under a condition on the rank."
-    )
-
 
 class Watchdog:
-    """Publishes this rank's record when it stalls, answers flags, and on rank 0 compares the records."""
+    """Publishes this rank's record when it stalls, answers flags, and on rank 0 compares the records.
+
+    `snapshot` returns the rank's record as it is now, with `left` set once its process group is destroyed.
+    """
 
     def __init__(
-        self, store: Any, world_size: int, lifelines: Lifelines, snapshot: Callable[[], Record | None]
+        self, store: Any, world_size: int, lifelines: Lifelines, snapshot: Callable[[], Record], limit: timedelta
     ) -> None:
         self.store, self.world_size, self.rank = store, world_size, lifelines.rank
-        self.active = True  # between runs, a death is the launcher's business
+        self.limit = limit  # of any wait for other ranks
         self.flags: Any = None
         self.departed: dict[int, Record] = {}
-        self.watched_thread = threading.get_ident()
         self._lifelines, self._snapshot = lifelines, snapshot
-        self._last = Record(self.rank)
-        self._asynchronous = "nccl" in dist.get_backend()  # NCCL's calls return, and the host blocks anywhere later
-        self._stopping = False
+        self._last = self._published = Record(self.rank)
+        self._stopping, self._has_store = False, True
+        self.begin_run(has_known_end=False)
         self._publish(self._last)
         self._thread = threading.Thread(target=self._watch, name="fulmen-watchdog", daemon=True)
         self._thread.start()
 
+    def begin_run(self, has_known_end: bool) -> None:
+        """Watch the calling thread, and end the job if another rank fails.
+
+        A Trainer says when its run is over. A Fabric program does not, so there a rank that vanishes may only have
+        finished with `os._exit`. That ends the job only once this rank is blocked.
+        """
+        self._in_run, self._has_known_end, self._watched = True, has_known_end, threading.current_thread()
+
+    def end_run(self) -> None:
+        """Between runs, a rank's failure is the launcher's business until this rank is blocked."""
+        self._in_run = False
+
     def records(self) -> list[Record]:
         """What is known of each rank. A rank that is making progress has an old record."""
-        ranks = range(self.world_size) if 0 not in self.departed else [self.rank]  # the store may have gone with it
-        texts = self.store.multi_get([f"record/{rank}" for rank in ranks]) if len(ranks) > 1 else []
-        known = {rank: Record(**json.loads(text)) for rank, text in zip(ranks, texts, strict=False)}
+        keys = [f"record/{rank}" for rank in range(self.world_size)]
+        known = dict(enumerate(map(_parse, self.store.multi_get(keys)))) if self._has_store else {}
         return list((known | {self.rank: self._last} | self.departed).values())
 
     def leave(self, error: str | None = None) -> None:
@@ -150,54 +73,99 @@ class Watchdog:
         if self._stopping:
             return
         self._stopping = True
-        farewell = dataclasses.replace(self._snapshot() or self._last, left=True, error=error, blocked=None, where="")
+        farewell = dataclasses.replace(self._snapshot(), totals=collective_totals(), left=True, error=error)
         self._lifelines.send(dataclasses.asdict(farewell))
+        if self._lifelines.unconnected:
+            self._with_store(lambda: self.store.append("farewells", f"{_text(farewell)}\n"))
         if threading.current_thread() is not self._thread:
             self._thread.join(10 * TICK_SECONDS)
 
     def _watch(self) -> None:
-        published, previous, moved_at, looked_at = self._last, self._last, time.monotonic(), 0.0
+        previous, moved_at, looked_at = self._last, time.monotonic(), 0.0
         while not self._stopping:
-            self._hear(self._lifelines.listen(TICK_SECONDS))
+            self._hear([Record(**farewell) for farewell in self._lifelines.listen(TICK_SECONDS)])
             now, current = time.monotonic(), self._snapshot()
-            if current is None:  # the process group was destroyed
+            if current.left:
                 self.leave()
-            if current is None or self._stopping:
+            if self._stopping:
                 break
-            if current != previous:
+            if self.departed and current.waiting:
+                transport.abandon(self.store, current.calls, any(it.error for it in self.departed.values()))
+            if has_moved := current != previous:
                 previous, moved_at, self._last = current, now, current
-            look = now - moved_at > PATIENCE_SECONDS and now - looked_at > 1
-            if look:
-                looked_at, self._last = now, self._with_stack(current)
-            # The store fails only if its host is gone, which the lifelines report.
-            with contextlib.suppress(RuntimeError):
-                if 0 not in self.departed:
-                    if self._last != published and (moved_at < now or published.blocked):
-                        self._publish(published := self._last)
-                    if self.flags is not None:
-                        self.flags.answer(self.store)
-                if look and (self.rank == 0 or 0 in self.departed):
-                    self._judge()
+            if looks := now - moved_at > PATIENCE_SECONDS and now - looked_at > 1:
+                looked_at, self._last = now, self._with_what_blocks_it(current)
+            if self._last != self._published and (not has_moved or self._published.blocked):
+                self._with_store(lambda: self._publish(self._last))
+            self._with_store(self._read_news)
+            if looks:
+                self._judge()
         self._lifelines.close()
 
-    def _hear(self, farewells: list[dict[str, Any]]) -> None:
-        for farewell in farewells:
-            record = self.departed[farewell["rank"]] = dataclasses.replace(Record(**farewell), left=True)
-            if record.error and self.active and not self._stopping:
-                reason = f"Rank {self.rank} stops because rank {record.rank} failed first: {record.error}"
-                shutdown.abort(reason if self.rank == 0 or record.rank == 0 else "")
-
-    def _with_stack(self, record: Record) -> Record:
-        frame = sys._current_frames().get(self.watched_thread)
-        blocked = record.waiting or _blocking_call(frame) or ("a collective" if self._asynchronous else None)
-        return dataclasses.replace(record, blocked=blocked, where=users_line(frame) if blocked else "")
+    def _with_store(self, function: Callable[[], Any]) -> Any:
+        """Call a function unless the store has gone, as it may with rank 0. torch logs each failed attempt."""
+        try:
+            return function() if self._has_store else None
+        except RuntimeError:
+            self._has_store = False
+            return None
 
     def _publish(self, record: Record) -> None:
-        self.store.set(f"record/{self.rank}", json.dumps(dataclasses.asdict(record)))
+        self._published = record
+        self.store.set(f"record/{self.rank}", _text(record))
+        if record.blocked and record.waiting:
+            self.store.set("stalled", _text(record))  # so that a rank need not read all records to find one that waits
+
+    def _read_news(self) -> None:
+        if self.flags is not None:
+            self.flags.answer(self.store)
+        if self._lifelines.unconnected and self.store.check(["farewells"]):
+            self._hear([_parse(line) for line in self.store.get("farewells").splitlines()])
+
+    def _hear(self, farewells: list[Record]) -> None:
+        for record in farewells:
+            if record.rank == self.rank or record.rank in self.departed:
+                continue
+            self.departed = self.departed | {record.rank: dataclasses.replace(record, left=True)}
+            self._has_store = self._has_store and record.rank != 0
+            if record.error and self._in_run and not self._stopping and (self._has_known_end or not record.died):
+                if (mine := self._snapshot()).waiting:  # so that the main thread can run its own error handling
+                    transport.abandon(self.store, mine.calls, after_failure=True)
+                self._stop_for(record)
+
+    def _stop_for(self, failed: Record, blocked: bool = False) -> None:
+        reason = f"Rank {self.rank} stops because rank {failed.rank} failed first: {failed.error}"
+        shutdown.abort(reason if blocked or self.rank == 0 or failed.rank == 0 else "", blocked)
+
+    def _with_what_blocks_it(self, record: Record) -> Record:
+        frame = sys._current_frames().get(self._watched.ident or 0)
+        record = dataclasses.replace(record, totals=self._last.totals or collective_totals())  # once for each stall
+        blocked = record.waiting or blocking_call(frame)
+        if not blocked and self._looks_abandoned(record) and probe.is_stuck():
+            blocked = "a collective on its GPU"
+        return dataclasses.replace(record, blocked=blocked, where=users_line(frame) if blocked else "")
+
+    def _looks_abandoned(self, record: Record) -> bool:
+        stalled = self._with_store(lambda: self.store.check(["stalled"]) and _parse(self.store.get("stalled")))
+        others = [*self.departed.values(), *([stalled] if stalled else [])]
+        return any(other.died or record.waits_in_vain_for(other) for other in others)
 
     def _judge(self) -> None:
-        if culprits := find_disagreement(self.records(), self.world_size):
+        if self._last.blocked and (dead := [record for record in self.departed.values() if record.died]):
+            self._stop_for(dead[0], blocked=True)
+        if self.rank > 0 and self._has_store:
+            return
+        records = self._with_store(self.records) or self.records()
+        if culprits := find_disagreement([record for record in records if not record.died], self.world_size):
             lines = [str(record) for record in sorted(culprits, key=lambda record: record.rank)]
             self.leave(f"the ranks disagree: {'; '.join(lines)}")
             time.sleep(3 * TICK_SECONDS)  # for the others to hear of it, before the store goes with this process
             shutdown.abort(describe_disagreement(lines), blocked=True)
+
+
+def _text(record: Record) -> str:
+    return json.dumps(dataclasses.asdict(record))
+
+
+def _parse(text: bytes) -> Record:
+    return Record(**json.loads(text))

@@ -1,10 +1,8 @@
 """What all strategies with several ranks share: ranks, collectives, and joining a process group."""
 
 import contextlib
-import itertools
 import math
 import os
-import threading
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -17,8 +15,9 @@ from fulmen.runtime.accelerators import Accelerator
 from fulmen.runtime.environments import ClusterEnvironment, detect_environment
 from fulmen.runtime.launchers import MultiprocessingLauncher, SubprocessLauncher
 from fulmen.runtime.precision import Precision
-from fulmen.runtime.ranks import shutdown
-from fulmen.runtime.ranks.control import Control
+from fulmen.runtime.ranks import shutdown, transport
+from fulmen.runtime.ranks.control import DEFAULT_TIMEOUT, Control
+from fulmen.runtime.ranks.flags import PolledFlags
 from fulmen.runtime.ranks.gather import gather_on_first
 from fulmen.runtime.strategies.base import Strategy
 from fulmen.storage.checkpoint_io import CheckpointIO
@@ -27,7 +26,6 @@ from fulmen.utilities.overrides import default_hook
 from fulmen.utilities.rank_zero import rank_zero_only, rank_zero_warn
 from fulmen.utilities.seed import reset_seed
 
-DEFAULT_TIMEOUT = timedelta(minutes=30)
 _SECONDS_TO_MEET = 30
 _REDUCTIONS = ("mean", "avg", "sum", "product", "min", "max", "band", "bor", "bxor")
 
@@ -126,7 +124,14 @@ class ParallelStrategy(Strategy):
     def setup(self, trainer: Any) -> None:
         if self._control is None:  # a subclass has made the process group itself
             self._open_control()
+        if self._control is not None and self._control.watchdog is None:
+            self._poll_flags(trainer)
         super().setup(trainer)
+
+    def _poll_flags(self, trainer: Any) -> None:
+        """Where no watchdog can pass flags on, exchange them in the steps that write a row of logs."""
+        interval = (trainer.log_every_n_steps or 50) * trainer.accumulate_grad_batches
+        self.flags = PolledFlags(self.exchange, interval, self.flags.pending)
 
     def on_exception(self, exception: BaseException) -> None:
         # The program may yet catch it. If this rank gets stuck instead, the watchdog's message names the cause.
@@ -134,13 +139,13 @@ class ParallelStrategy(Strategy):
             control.error = shutdown.one_line(exception)
 
     def teardown(self) -> None:
-        if control := self._control:
-            control.watchdog.active = False
+        if (control := self._control) and control.watchdog:
+            control.watchdog.end_run()
         if self.cluster_environment is not None:
             self.cluster_environment.teardown()
         super().teardown()
 
-    # Collectives. Before the launch, and in the caller of a spawn, there is nobody to talk to.
+    # Collectives. Before the launch, and in the process that spawned the ranks, they act as on a single rank.
 
     @property
     def _control(self) -> Control | None:
@@ -148,11 +153,12 @@ class ParallelStrategy(Strategy):
 
     def _open_control(self, timeout: timedelta | None = None) -> None:
         if self.world_size > 1 and _in_process_group():
-            control = Control.open(timeout)
+            control = Control.open(self.root_device, timeout)
             control.exchange(None, "the start of a run")
             control.error = None
-            control.watchdog.active, control.watchdog.watched_thread = True, threading.get_ident()
-            self.flags.connect(control.watchdog, f"flags/{control.calls}")
+            if control.watchdog:
+                control.watchdog.begin_run(has_known_end=self.lightning_module is not None)
+                self.flags.connect(control.watchdog, f"flags/{control.calls}")
 
     @property
     def collective_count(self) -> int:
@@ -163,13 +169,13 @@ class ParallelStrategy(Strategy):
     @property
     def allows_inference_mode(self) -> bool:
         """False on gloo, whose threads cannot write to inference tensors."""
-        return not (_in_process_group() and dist.get_backend() == "gloo")
+        return not (_in_process_group() and f"{self.root_device.type}:gloo" in dist.get_backend_config())
 
     def exchange(self, obj: Any, tag: str = "exchange") -> list[Any]:
         if control := self._control:
             return control.exchange(obj, tag)
         if self.world_size > 1 and _in_process_group():
-            return Control.open().exchange(obj, tag)
+            return Control.open(self.root_device).exchange(obj, tag)
         if type(self).broadcast is not ParallelStrategy.broadcast and not isinstance(self, ProcessGroupStrategy):
             return [self.broadcast(obj, rank) for rank in range(self.world_size)]  # a subclass's own transport
         return [obj]
@@ -213,7 +219,7 @@ class ParallelStrategy(Strategy):
         average = operation in ("mean", "avg") if isinstance(operation, str) else operation == dist.ReduceOp.AVG
         if average or isinstance(operation, str):
             operation = getattr(dist.ReduceOp, "SUM" if average else operation.upper())
-        data = tensor.detach().contiguous()
+        data = self._for_backend(tensor.detach(), group).contiguous()
         dist.all_reduce(data, operation, group)
         tensor.detach().copy_(data / dist.get_world_size(group) if average else data)
         return tensor
@@ -232,11 +238,12 @@ class ParallelStrategy(Strategy):
                     "To count each row once, use `gather_ragged`."
                 )
                 tensor = _with_rows(tensor, max(shape[0] for shape, _ in descriptions))
+        data = self._for_backend(tensor, group)
         if sync_grads:
             from torch.distributed.nn.functional import all_gather
 
-            return torch.stack(all_gather(tensor.contiguous(), group or dist.group.WORLD))
-        return _gather_equal(tensor, group)
+            return torch.stack(all_gather(data.contiguous(), group or dist.group.WORLD)).to(tensor.device)
+        return _gather_equal(data, group).to(tensor.device)
 
     def gather_ragged(self, tensor: Tensor) -> list[Tensor]:
         if not _in_process_group():
@@ -247,8 +254,13 @@ class ParallelStrategy(Strategy):
         dtypes = {dtype for (_, dtype), size in zip(descriptions, sizes, strict=True) if size} or {tensor.dtype}
         if len(dtypes) > 1:
             raise _shape_error("gather_ragged()", descriptions)
-        rows = _gather_equal(_with_rows(tensor.detach().flatten().to(dtypes.pop()), max(sizes)), None)
+        flat = self._for_backend(tensor.detach(), None).flatten().to(dtypes.pop())
+        rows = _gather_equal(_with_rows(flat, max(sizes)), None).to(tensor.device)
         return [row[:size].reshape(shape) for row, size, (shape, _) in zip(rows, sizes, descriptions, strict=True)]
+
+    def _for_backend(self, tensor: Tensor, group: Any) -> Tensor:
+        """The tensor on this rank's device, if it is on the host and the backend, like NCCL, takes none from there."""
+        return tensor.to(transport.device_for_backend(self.root_device, group)) if tensor.is_cpu else tensor
 
 
 def _gather_equal(tensor: Tensor, group: Any) -> Tensor:
@@ -265,7 +277,6 @@ class ProcessGroupStrategy(ParallelStrategy):
     _start_method = "popen"
     _process_group_backend: str | None = None
     _timeout: timedelta | None = DEFAULT_TIMEOUT
-    _groups_made = itertools.count()
     _lone_group_is_ours = False
 
     @property
@@ -311,16 +322,18 @@ class ProcessGroupStrategy(ParallelStrategy):
     def _skipped_step(self, parameters: list[Any]) -> Iterator[None]:
         """Around a backward pass of zeros: if no rank had any gradient, take the zeros away again.
 
-        Only ranks that skip touch the store. The exchange of gradients orders their counting before their reading.
+        The ranks that skip count themselves in the store. The exchange of gradients ends only once all ranks have
+        joined it, so a count that is read after it is complete. Without a store, the zeros stay.
         """
-        control, empty = self._control, all(parameter.grad is None for parameter in parameters)
-        key = f"skipped/{control.position()}" if control else ""
-        if control and empty:
+        control: Any = self._control
+        skipped_here = all(parameter.grad is None for parameter in parameters)
+        key = f"skipped/{control.position()}" if skipped_here and control and control.store else None
+        if key:
             control.store.add(key, 1)
         yield
-        if control and empty and self.root_device.type != "cpu":
+        if key and self.root_device.type != "cpu":
             torch.accelerator.synchronize()
-        if empty and (control is None or control.store.add(key, 0) == self.world_size):
+        if (skipped_here and control is None) or (key and control.store.add(key, 0) == self.world_size):
             for parameter in parameters:
                 parameter.grad = None
 
@@ -346,14 +359,18 @@ class ProcessGroupStrategy(ParallelStrategy):
         else:
             os.environ.update(MASTER_ADDR=environment.main_address, MASTER_PORT=str(environment.main_port))
             store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
-            # torchrun's store outlives a restart, and the keys of the last attempt would point at dead processes.
-            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            store = dist.PrefixStore(f"attempt{attempt}/group{next(self._groups_made)}", store)
-        backend = self._process_group_backend or dist.Backend.default_device_backend_map.get(device.type, "gloo")
+            store = transport.fresh_namespace(store, rank, size, timeout)
+        backend = self._process_group_backend or default_backend(device)
         bound = device if device.type == "cuda" and backend == "nccl" else None
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=bound)
         ProcessGroupStrategy._lone_group_is_ours = size == 1
         shutdown.at_exit(_destroy_process_group, priority=20)
+
+
+def default_backend(device: torch.device) -> str:
+    """torch's backend for a kind of device, or gloo in a build that lacks it, such as one for Windows without NCCL."""
+    backend = dist.Backend.default_device_backend_map.get(device.type, "gloo")
+    return backend if dist.is_backend_available(backend) else "gloo"
 
 
 def _destroy_process_group() -> None:

@@ -14,7 +14,6 @@ from fulmen._torch import after_backward
 from fulmen.runtime.accelerators import Accelerator
 from fulmen.runtime.environments import ClusterEnvironment
 from fulmen.runtime.precision import Precision
-from fulmen.runtime.ranks.flags import Flags
 from fulmen.runtime.strategies.parallel import ParallelStrategy
 from fulmen.runtime.xla import backend, collectives
 from fulmen.runtime.xla.base import XLABase
@@ -26,20 +25,6 @@ from fulmen.utilities.apply_func import move_data_to_device
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 from fulmen.utilities.overrides import default_hook
 from fulmen.utilities.seed import reset_seed
-
-
-class _PolledFlags(Flags):
-    """Replicas can talk only through their devices, which makes the host wait. So news travels every few batches."""
-
-    def __init__(self, interval: int, pending: set[str]) -> None:
-        super().__init__()
-        self.interval, self.pending = interval, pending
-
-    def poll(self, position: int) -> frozenset[str]:
-        self._position = position
-        if position % self.interval:
-            return frozenset()
-        return self._deliver(frozenset().union(*collectives.exchange(list(self.pending), "a training step's end")))
 
 
 class _GradientAverager:
@@ -153,8 +138,7 @@ class XLAStrategy(XLABase, ParallelStrategy):
 
     def setup(self, trainer: Any) -> None:
         if self.is_distributed:
-            interval = (trainer.log_every_n_steps or 50) * trainer.accumulate_grad_batches
-            self.flags = _PolledFlags(interval, self.flags.pending)
+            self._poll_flags(trainer)
         super().setup(trainer)
 
     def setup_module(self, module: Module) -> Module:
