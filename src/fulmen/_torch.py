@@ -135,6 +135,11 @@ def _only_notes_the_call(patch: Any, hooked: Any) -> bool:
     return hasattr(patch, "_wrapped_by_lr_sched") and getattr(patch, "__wrapped__", None) is hooked
 
 
+def inner_schedulers(scheduler: Any) -> list[Any]:
+    """The schedulers that a `SequentialLR` or a `ChainedScheduler` is made of."""
+    return getattr(scheduler, "_schedulers", [])
+
+
 def is_unscaled(scaler: Any, optimizer: Optimizer) -> bool:
     """Whether anybody has called the scaler's `unscale_` or `step` for this optimizer since its last `update`."""
     return scaler._per_optimizer_states[id(optimizer)]["stage"].name != "READY"

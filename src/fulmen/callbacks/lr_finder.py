@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from fulmen.core.callback import Callback
 from fulmen.core.optimizer import LRSchedulerConfig
+from fulmen.core.schedules import set_rate
 from fulmen.dialect import current_dialect
 from fulmen.utilities.exceptions import MisconfigurationException, TunerExit, check_choice
 from fulmen.utilities.imports import require
@@ -149,8 +150,9 @@ class LearningRateFinder(Callback):
             self.optimal_lr = self._search(trainer)
             if attribute and (rate := self.optimal_lr.suggestion()) is not None:
                 lightning_setattr(pl_module, attribute, rate)
-                for group in trainer.optimizers[0].param_groups if trainer.dialect.applies_found_rate else ():
-                    group["lr"] = rate
+                if trainer.dialect.applies_found_rate:
+                    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+                    set_rate(trainer.optimizers[0], schedulers, rate, has_begun=trainer.global_step > 0)
                 rank_zero_info(f"`{attribute}` is now {rate}.")
         if self._early_exit:
             raise TunerExit

@@ -143,7 +143,7 @@ class ModelCheckpoint(Checkpoint):
             return
         candidates = self._monitor_candidates(trainer)
         waits = self.monitor is not None and (self.monitor not in candidates or self._fresh_value_follows(trainer))
-        if waits and trainer.dialect.waits_for_monitored_value:
+        if (waits and trainer.dialect.waits_for_monitored_value) or self._validation_renews_score(trainer):
             self._defer_save_until_validation = True
         elif not self._should_skip_saving_checkpoint(trainer):
             self._save_topk_checkpoint(trainer, candidates)
@@ -168,6 +168,14 @@ class ModelCheckpoint(Checkpoint):
     def _fresh_value_follows(self, trainer: Trainer) -> bool:
         follows = trainer.is_last_batch and trainer.fit_loop.epoch_loop._should_check_val_epoch()
         return follows and not self._should_save_on_train_epoch_end(trainer)
+
+    def _validation_renews_score(self, trainer: Trainer) -> bool:
+        """Whether the monitored value is an earlier validation's, and this step is about to get its own."""
+        epoch_loop = trainer.fit_loop.epoch_loop
+        if self.monitor is None or not trainer.fit_loop.validates or self._should_save_on_train_epoch_end(trainer):
+            return False
+        from_training = {entry.name + fork for entry in epoch_loop.store.entries.values() for fork in ("", "_step")}
+        return self.monitor not in (*from_training, "step", "epoch") and epoch_loop._validation_is_scheduled()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._should_save_on_train_epoch_end(trainer):

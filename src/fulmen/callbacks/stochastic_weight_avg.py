@@ -147,6 +147,7 @@ class StochasticWeightAveraging(Callback):
     def _start_renewal(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._average_batch_norm_evenly(pl_module)
         trainer.fit_loop.epoch_loop.train_step.skips_backward = True
+        pl_module.zero_grad()  # the optimizer still steps, and would apply the last gradients to the average
         self._accumulate_grad_batches = self._accumulate_grad_batches or trainer.accumulate_grad_batches
         if trainer.dialect.swa_renews_in_one_step and isinstance(trainer.num_training_batches, int):
             trainer.accumulate_grad_batches = trainer.num_training_batches

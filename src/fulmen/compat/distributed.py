@@ -25,7 +25,7 @@ class DistributedSamplerWrapper(DistributedSampler):
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
-        if hasattr(self.sampler, "set_epoch"):
+        if callable(getattr(self.sampler, "set_epoch", None)):
             self.sampler.set_epoch(epoch)
 
 

@@ -3,7 +3,6 @@
 import functools
 import importlib
 import importlib.util
-import os
 import sys
 import types
 from collections.abc import Iterable
@@ -36,7 +35,7 @@ class _Finder:
     def exec_module(self, module: types.ModuleType) -> None:
         vars(module).update(
             __getattr__=functools.partial(_fetch, module),
-            __dir__=lambda: sorted({*vars(module), *module.__all__}),
+            __dir__=lambda: sorted({*vars(module), *_public_names(module.__name__)}),
         )
         if module.__name__ in ROOTS:
             _rename_classes(again=True)
@@ -81,11 +80,22 @@ def is_served(root: str) -> bool:
     return getattr(sys.modules.get(root), "__loader__", None) is _finder
 
 
+def _public_names(module: str) -> list[str]:
+    rows, is_old = paths.exports(paths.split(module) or "").values(), paths.is_1_x()
+    return [row.name for row in rows if (is_old or not row.only_in_1_9) and not row.name.startswith("_")]
+
+
+def _can_import(module: str, name: str) -> bool:
+    try:
+        attribute(module, name)
+    except ImportError:  # it needs an optional package
+        return False
+    return True
+
+
 def _fetch(module: types.ModuleType, name: str) -> Any:
     if name == "__all__":
-        rows = paths.exports(paths.split(module.__name__) or "").values()
-        current = [row for row in rows if not row.only_in_1_9 or os.environ.get("FULMEN_DIALECT") == "1.9"]
-        return [row.name for row in current if not row.name.startswith("_")]
+        return [name for name in _public_names(module.__name__) if _can_import(module.__name__, name)]
     vars(module)[name] = attribute(module.__name__, name)
     return vars(module)[name]
 

@@ -52,6 +52,11 @@ def table() -> dict[str, dict[str, Row]]:
     return places
 
 
+def is_1_x() -> bool:
+    """Whether the dialect is that of a Lightning before 2.0."""
+    return os.environ.get("FULMEN_DIALECT", "").startswith("1.")
+
+
 def split(module: str) -> str | None:
     """Return the place of a module under one of Lightning's roots, or None for any other module."""
     for root, place in _PLACE_OF_ROOT.items():
@@ -96,7 +101,7 @@ def lightning_path(module: str, attribute: str) -> tuple[str, str] | None:
     if not rows:
         return None
     # The first row is where the current dialect defines it.
-    is_1_9 = os.environ.get("FULMEN_DIALECT") == "1.9"
+    is_1_9 = is_1_x()
     side, _, rest = max(rows, key=lambda row: row.only_in_1_9 == is_1_9).place.partition(".")
     if is_1_9 or "pytorch_lightning" in sys.modules or "lightning_fabric" in sys.modules:
         return f"{'pytorch_lightning' if side == 'pytorch' else 'lightning_fabric'}.{rest}", attribute

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
+from fulmen.data.rebuilding import built_anew, reads_its_sampler, reads_its_samplers
 from fulmen.data.sizes import has_iterable_dataset, has_len
 from fulmen.dialect import current_dialect
 from fulmen.utilities.exceptions import MisconfigurationException
@@ -39,7 +40,7 @@ class ShardSampler(DistributedSampler):
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
-        if hasattr(self.source, "set_epoch"):
+        if callable(getattr(self.source, "set_epoch", None)):
             self.source.set_epoch(epoch)
 
 
@@ -102,13 +103,17 @@ def with_attributes(loader: DataLoader, **attributes: Any) -> DataLoader:
     return twin
 
 
-def _rebuild_batch_sampler(batch_sampler: Any, sampler: Any) -> Any:
+def _constructor_arguments(batch_sampler: Any) -> dict[str, Any] | None:
+    """The arguments besides `sampler` that build this batch sampler again, if it has kept them all."""
     parameters = list(inspect.signature(type(batch_sampler)).parameters.values())
     names = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
-    if "sampler" in names and len(names) == len(parameters):
-        arguments = {name: getattr(batch_sampler, name) for name in names if hasattr(batch_sampler, name)}
-        if len({*arguments, "sampler"}) == len(names):  # building it anew redoes what it derives from its sampler
-            return type(batch_sampler)(**{**arguments, "sampler": sampler})
+    arguments = {name: getattr(batch_sampler, name) for name in names if hasattr(batch_sampler, name)}
+    return arguments if "sampler" in names and len({*arguments, "sampler"}) == len(parameters) else None
+
+
+def _rebuild_batch_sampler(batch_sampler: Any, sampler: Any) -> Any:
+    if (arguments := _constructor_arguments(batch_sampler)) is not None:
+        return type(batch_sampler)(**{**arguments, "sampler": sampler})  # which redoes what it derives from its sampler
     if not hasattr(batch_sampler, "sampler"):
         raise TypeError(
             f"The batch sampler {type(batch_sampler).__name__} has no `sampler` to replace with one rank's share."
@@ -140,8 +145,9 @@ def distribute(loader: Any, sampler_kwargs: dict[str, Any] | None, mode: str) ->
         "shuffle": mode == "train" or isinstance(original, RandomSampler),
         **sampler_kwargs,
     }
-    stock = isinstance(original, (RandomSampler, SequentialSampler)) and original.data_source is loader.dataset
-    if not stock or (mode == "train" and current_dialect().shard_users_sampler):
+    if not _yields_each_index_once(original, loader.dataset) or (
+        mode == "train" and current_dialect().shard_users_sampler
+    ):
         sampler: DistributedSampler = ShardSampler(loader.dataset, original, padded, **kwargs)
     elif padded:
         sampler = DistributedSampler(loader.dataset, **kwargs)
@@ -151,8 +157,29 @@ def distribute(loader: Any, sampler_kwargs: dict[str, Any] | None, mode: str) ->
     batches = loader.batch_sampler
     if mode == "evaluate" and type(batches) is BatchSampler and not batches.drop_last:
         vars(twin)["batch_sampler"] = AlignedBatchSampler(sampler, batches.batch_size, drop_last=False)
+    if _keeps_its_batches(twin.batch_sampler, batches):
+        # Its batches cover all the data, so whole batches are dealt out. Resuming cannot share those out anew.
+        twin = with_attributes(loader, batch_sampler=ShardSampler(None, batches, padded, **kwargs))
+        return twin if reads_its_samplers(twin) else built_anew(twin, has_plain_batches=False)
+    if not reads_its_samplers(twin):
+        return built_anew(twin, has_plain_batches=loader.batch_size is not None or batches is None)
     vars(twin)["_undistributed"] = loader
     return twin
+
+
+def _yields_each_index_once(sampler: Any, dataset: Any) -> bool:
+    """Whether this is one of torch's two plain samplers, so that a `DistributedSampler` can take its place."""
+    is_plain = getattr(type(sampler), "__iter__", None) in (RandomSampler.__iter__, SequentialSampler.__iter__)
+    if not is_plain or sampler.data_source is not dataset:
+        return False
+    return not getattr(sampler, "replacement", False) and len(sampler) == len(dataset)
+
+
+def _keeps_its_batches(twin: Any, original: Any) -> bool:
+    """Whether a batch sampler's twin ignores the sampler that it was given, having been copied rather than built."""
+    if twin is None or type(twin).__iter__ in (BatchSampler.__iter__, AlignedBatchSampler.__iter__):
+        return False
+    return _constructor_arguments(original) is None and not reads_its_sampler(twin)
 
 
 def without_shuffling(loader: Any) -> Any:
@@ -164,7 +191,8 @@ def without_shuffling(loader: Any) -> Any:
 
 def epoch_samplers(loader: Any) -> list[Any]:
     """The loader's samplers that want to be told the epoch."""
-    candidates = (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None))
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    candidates = (getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None), batch_sampler)
     return list({id(it): it for it in candidates if callable(getattr(it, "set_epoch", None))}.values())
 
 

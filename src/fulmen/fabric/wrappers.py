@@ -200,6 +200,15 @@ class _FabricModule(Module):
         else:
             setattr(self._original_module, name, value)
 
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        self._original_module.register_buffer(name, tensor, persistent)
+
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        self._original_module.register_parameter(name, param)
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        self._original_module.add_module(name, module)
+
     def __delattr__(self, name: str) -> None:
         if name in vars(self):
             del vars(self)[name]

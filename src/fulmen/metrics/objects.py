@@ -1,12 +1,14 @@
 """The torchmetrics objects inside a module. They accumulate by themselves, and their `state_dict` leaves that out."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fulmen.utilities.apply_func import move_data_to_device
+from fulmen.utilities.rank_zero import rank_zero_warn
 
 
 def is_metric(value: Any) -> bool:
@@ -91,3 +93,16 @@ def _emptied(item: Any) -> Any:
     if isinstance(item, Tensor):
         return torch.empty(0, *item.shape[1:], dtype=item.dtype, device="cpu")
     return () if isinstance(item, tuple) else None
+
+
+def warn_of_shared_metrics(entries: Iterable[Any]) -> None:
+    """Warn of a metric object that is logged for two stages or two loaders, since it keeps one state for both."""
+    first_use: dict[int, Any] = {}
+    for entry in entries:
+        first = entry if entry.metric is None else first_use.setdefault(id(entry.metric), entry)
+        stages = {"train" in it.hook for it in (first, entry)}
+        if len(stages) > 1 or (first.suffix and entry.suffix and first.suffix != entry.suffix):
+            rank_zero_warn(
+                f"The metric object `{entry.metric_attribute}` is logged as {first.name + first.suffix!r} and as"
+                f" {entry.name + entry.suffix!r}, so each mixes in the other's batches. Give each its own: `.clone()`."
+            )

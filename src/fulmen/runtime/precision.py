@@ -196,7 +196,9 @@ class _TruePrecision(Precision):
     """Parameters, inputs and new tensors all take one dtype."""
 
     def convert_module(self, module: Module) -> Module:
-        return module.to(dtype=DTYPES[self.precision])
+        # Unlike `module.to(dtype)`, these leave complex tensors alone.
+        casts = {torch.float16: module.half, torch.bfloat16: module.bfloat16, torch.float32: module.float}
+        return casts.get(DTYPES[self.precision], module.double)()
 
     def convert_input(self, data: Any) -> Any:
         return cast_floats(data, DTYPES[self.precision])

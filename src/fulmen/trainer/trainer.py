@@ -26,6 +26,7 @@ from fulmen.trainer.defaults import make_callbacks, make_loggers
 from fulmen.trainer.flags import LIMITS, resolve_flags, set_torch_switches, with_outside_flags
 from fulmen.trainer.loops.evaluation import EvaluationLoop
 from fulmen.trainer.loops.fit import FitLoop
+from fulmen.trainer.loops.nested import run_within_fit
 from fulmen.trainer.loops.prediction import PredictionLoop
 from fulmen.trainer.progress import EPOCH_START
 from fulmen.trainer.properties import Members19, TrainerProperties
@@ -168,6 +169,8 @@ class Trainer(TrainerProperties, Members19, ArgparseMethods):
         "weights", "optimizers", "schedulers", "progress", "data" and "callbacks". No code from the file runs unless
         `weights_only` is False.
         """
+        if self.fit_loop.is_training:
+            raise RuntimeError("This Trainer is in the middle of a fit. Use another Trainer for a fit within it.")
         if isinstance(train_dataloaders, LightningDataModule):
             train_dataloaders, datamodule = None, train_dataloaders
         ckpt_path = self._context.options.flags_of_19.get("resume_from_checkpoint") if ckpt_path is None else ckpt_path
@@ -190,8 +193,8 @@ class Trainer(TrainerProperties, Members19, ArgparseMethods):
     ) -> list[dict[str, float]]:
         """Run the validation data once, and return each loader's metrics. With no `model`, use the best checkpoint."""
         self.validate_loop.verbose = verbose
-        loaders = {self.validate_loop: dataloaders}
-        return launch(self, self._attach(TrainerFn.VALIDATING, model, loaders, datamodule, ckpt_path, weights_only))
+        data = (dataloaders, datamodule)
+        return self._infer(self.validate_loop, TrainerFn.VALIDATING, model, *data, ckpt_path, weights_only)
 
     def test(
         self,
@@ -204,8 +207,8 @@ class Trainer(TrainerProperties, Members19, ArgparseMethods):
     ) -> list[dict[str, float]]:
         """Run the test data once, and return each loader's metrics. With no `model`, use the best checkpoint."""
         self.test_loop.verbose = verbose
-        loaders = {self.test_loop: dataloaders}
-        return launch(self, self._attach(TrainerFn.TESTING, model, loaders, datamodule, ckpt_path, weights_only))
+        data = (dataloaders, datamodule)
+        return self._infer(self.test_loop, TrainerFn.TESTING, model, *data, ckpt_path, weights_only)
 
     def predict(
         self,
@@ -226,8 +229,8 @@ class Trainer(TrainerProperties, Members19, ArgparseMethods):
             not spawns if return_predictions is None else return_predictions
         )
         self.predict_loop.gathers = gather or (spawns and bool(return_predictions))  # the caller is no rank
-        loaders = {self.predict_loop: dataloaders}
-        return launch(self, self._attach(TrainerFn.PREDICTING, model, loaders, datamodule, ckpt_path, weights_only))
+        data = (dataloaders, datamodule)
+        return self._infer(self.predict_loop, TrainerFn.PREDICTING, model, *data, ckpt_path, weights_only)
 
     def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None) -> None:
         """Write a checkpoint. Call it on every rank for an exact resume; on rank 0 alone it still does not hang."""
@@ -246,6 +249,15 @@ class Trainer(TrainerProperties, Members19, ArgparseMethods):
         """Print once on each machine."""
         if self.local_rank == 0:
             print(*args, **kwargs)
+
+    def _infer(
+        self, loop: Any, fn: TrainerFn, model: Any, loaders: Any, datamodule: Any, ckpt_path: Any, weights_only: Any
+    ) -> Any:
+        if isinstance(loaders, LightningDataModule):
+            loaders, datamodule = None, loaders
+        if self.fit_loop.is_training:
+            return run_within_fit(loop, fn, uncompiled(model), loaders, datamodule, ckpt_path)
+        return launch(self, self._attach(fn, model, {loop: loaders}, datamodule, ckpt_path, weights_only))
 
     def _attach(
         self,

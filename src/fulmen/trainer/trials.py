@@ -7,9 +7,11 @@ import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from fulmen.core.callback import Callback
 from fulmen.loggers.logger import DummyLogger
@@ -68,13 +70,23 @@ def trials(
 def _restoring_model(trainer: Trainer) -> Iterator[None]:
     module, schedulers = trainer.lightning_module, list(trainer.lr_scheduler_configs)
     # On the host, so that the copy takes none of the memory that a trial measures.
-    saved = apply_to_collection(checkpoints.dump(trainer, False), torch.Tensor, lambda it: it.to("cpu", copy=True))
+    saved = _host_copy(checkpoints.dump(trainer, False))
+    lazy = {name: it for name, it in module.named_modules() if getattr(it, "has_uninitialized_params", bool)()}
+
+    def save_first_weights(name: str, layer: Any, _: Any) -> None:
+        if lazy.pop(name, None) is not None:
+            saved["state_dict"].update(_host_copy(layer.state_dict(prefix=f"{name}." if name else "")))
+
+    # A lazy layer gets its weights in a hook of its own, which runs just before this one.
+    handles = [it.register_forward_pre_hook(partial(save_first_weights, name)) for name, it in lazy.items()]
     modes = {submodule: submodule.training for submodule in module.modules()}
     gradients = {parameter: parameter.grad for parameter in module.parameters()}
     module.zero_grad()
     try:
         yield
     finally:
+        for handle in handles:
+            handle.remove()
         trainer.lr_scheduler_configs[:] = schedulers
         checkpoints.restore_modules(trainer, saved, frozenset({"weights", "data"}))
         if trainer.state.fn == "fit":
@@ -83,6 +95,10 @@ def _restoring_model(trainer: Trainer) -> Iterator[None]:
             submodule.training = training
         for parameter, gradient in gradients.items():
             parameter.grad = gradient
+
+
+def _host_copy(state: Any) -> Any:
+    return apply_to_collection(state, torch.Tensor, lambda it: it if is_lazy(it) else it.to("cpu", copy=True))
 
 
 def _copy_of(loop: Any, **changed: Any) -> Any:

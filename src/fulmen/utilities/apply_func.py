@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections import defaultdict
+from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,16 +17,53 @@ def _is_dataclass(data: Any) -> bool:
     return dataclasses.is_dataclass(data) and not isinstance(data, type)
 
 
+def _copy_attributes(data: Any, twin: Any, replaced: Mapping[Any, tuple[Any, Any]]) -> Any:
+    """Give `twin` the attributes of `data`. One that mirrors an item takes the new item; `replaced` has both."""
+    attributes = getattr(data, "__dict__", {})
+    if attributes is data:
+        object.__setattr__(twin, "__dict__", twin)
+        return twin
+    new_tensors = {id(old): new for old, new in replaced.values() if isinstance(old, Tensor)}
+    for name, value in attributes.items():
+        old, new = replaced.get(name, (value, value))
+        vars(twin)[name] = new_tensors.get(id(value), new if value is old else value)
+    return twin
+
+
+def _map_dict_subclass(data: Any, function: Callable[[Any], Any]) -> Any:
+    """The subclass's constructor is not called, since it may take anything and do anything."""
+    replaced = {key: (item, function(item)) for key, item in data.items()}
+    kind: Any = type(data)
+    twin, base = kind.__new__(kind), OrderedDict if isinstance(data, OrderedDict) else dict
+    for key, (_, new) in replaced.items():
+        base.__setitem__(twin, key, new)
+    if isinstance(data, defaultdict):
+        twin.default_factory = data.default_factory
+    _copy_attributes(data, twin, replaced)
+    for field in dataclasses.fields(data) if _is_dataclass(data) else ():
+        if field.name not in replaced and hasattr(data, field.name):
+            object.__setattr__(twin, field.name, function(getattr(data, field.name)))
+    return twin
+
+
 def map_children(data: Any, function: Callable[[Any], Any]) -> Any:
     """A container like `data` with `function` applied to each item. Anything else is returned as it is."""
-    kind = type(data)
+    kind: Any = type(data)
     if kind is list or kind is tuple:
         return kind([function(item) for item in data])
+    if kind is not dict and isinstance(data, dict):
+        return _map_dict_subclass(data, function)
     if isinstance(data, Mapping):
         items = {key: function(item) for key, item in data.items()}
-        if isinstance(data, defaultdict):
-            return kind(data.default_factory, items)
+        if isinstance(data, UserDict):
+            twin = _copy_attributes(data, kind.__new__(kind), {})
+            vars(twin)["data"] = items
+            return twin
         return items if kind is dict else kind(items)
+    if isinstance(data, list):
+        twin, replaced = kind.__new__(kind), {index: (item, function(item)) for index, item in enumerate(data)}
+        list.extend(twin, [new for _, new in replaced.values()])
+        return _copy_attributes(data, twin, replaced)
     if isinstance(data, tuple) and hasattr(data, "_fields"):
         return kind(*map(function, data))
     if isinstance(data, Sequence) and not isinstance(data, _TEXT):

@@ -20,9 +20,11 @@ from fulmen.runtime.detour import through
 from fulmen.runtime.environments import ClusterEnvironment
 from fulmen.runtime.precision import Precision
 from fulmen.runtime.registry import Registry
+from fulmen.runtime.strategies.ddp_guards import BareBackwardGuard, ThawGuard, follow_thaw
 from fulmen.runtime.strategies.parallel import DEFAULT_TIMEOUT, ProcessGroupStrategy
 from fulmen.storage.checkpoint_io import CheckpointIO
 from fulmen.utilities.exceptions import check_choice
+from fulmen.utilities.rank_zero import rank_zero_info
 
 _UNUSED_PARAMETERS = "Expected to have finished reduction in the prior iteration"
 
@@ -35,6 +37,7 @@ class DDPStrategy(ProcessGroupStrategy):
 
     strategy_name = "ddp"
     _synced_layers = False
+    _bare_backward: BareBackwardGuard | None = None
 
     def __init__(
         self,
@@ -94,12 +97,20 @@ class DDPStrategy(ProcessGroupStrategy):
     def setup_module(self, module: Module) -> Module:
         if self._finds_unused_by_default and not self.precision_plugin.for_fabric:
             self._ddp_kwargs.setdefault("find_unused_parameters", True)
+        is_manual = self._hooks is not None and not self._lightning_module.automatic_optimization
+        if is_manual and self._ddp_kwargs.get("static_graph"):
+            rank_zero_info("Manual optimization has no static graph, so DDP looks for unused parameters in each pass.")
+            self._ddp_kwargs.update(static_graph=False, find_unused_parameters=True)
         # The CLI learns which keywords the constructor takes by reading this call.
         wrapper = DistributedDataParallel(module, device_ids=self.determine_ddp_device_ids(), **self._ddp_kwargs)
         buckets.record_order(wrapper)
         if hook := self._ddp_comm_hook:
             hook = self._ddp_comm_wrapper(hook) if self._ddp_comm_wrapper else hook
             wrapper.register_comm_hook(self._ddp_comm_state, hook)
+        options = {"device_ids": self.determine_ddp_device_ids(), **self._ddp_kwargs}
+        ThawGuard(wrapper, options, (self._ddp_comm_state, hook) if hook else None)
+        if is_manual and self.world_size > 1:
+            self._bare_backward = BareBackwardGuard(module)
         if self._model_averaging_period is not None:
             from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 
@@ -126,7 +137,9 @@ class DDPStrategy(ProcessGroupStrategy):
             _torch.broadcast_weights(self.model)
 
     def teardown(self) -> None:
-        self.model, self._averager = self.lightning_module, None
+        if self._bare_backward is not None:
+            self._bare_backward.close()
+        self.model, self._averager, self._bare_backward = self.lightning_module, None, None
         if self._synced_layers:
             self.model, self._synced_layers = self._layer_sync.revert(self.model), False
         super().teardown()
@@ -172,15 +185,23 @@ class DDPStrategy(ProcessGroupStrategy):
 
     def no_backward_sync(self, module: Module) -> AbstractContextManager:
         module = _torch.uncompiled(module)
-        return module.no_sync() if isinstance(module, DistributedDataParallel) else contextlib.nullcontext()
+        # With a static graph, DDP fails if a pass is left out while it learns the graph.
+        can_skip = isinstance(module, DistributedDataParallel) and not module.static_graph
+        return module.no_sync() if can_skip else contextlib.nullcontext()  # type: ignore[operator]
 
     def pre_backward(self, closure_loss: Tensor) -> None:
+        if self._bare_backward is not None:
+            self._bare_backward.in_manual_backward = True
         if not self._lightning_module.automatic_optimization and self._expects_gradients():
-            wrapper = self._wrapper
+            follow_thaw(wrapper := self._wrapper)
             wrapper.require_forward_param_sync = True
             _torch.rebuild_ddp_buckets(wrapper)
             searches = wrapper.find_unused_parameters and not wrapper.static_graph
             wrapper.reducer.prepare_for_backward([closure_loss] if searches else [])
+
+    def post_backward(self, closure_loss: Tensor) -> None:
+        if self._bare_backward is not None:
+            self._bare_backward.in_manual_backward = False
 
     def _expects_gradients(self) -> bool:
         wrapper = self._wrapper
@@ -210,6 +231,8 @@ class DDPStrategy(ProcessGroupStrategy):
     def optimizer_step(
         self, optimizer: Any, closure: Callable[[], Any] | None = None, model: Module | None = None, **kwargs: Any
     ) -> Any:
+        if self._bare_backward is not None and self._bare_backward.was_bypassed:
+            self.sync_gradients()
         result = super().optimizer_step(optimizer, closure, model, **kwargs)
         if self._averager is not None:
             self._averager.average_parameters(optimizer.param_groups)

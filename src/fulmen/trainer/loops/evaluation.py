@@ -16,7 +16,14 @@ from fulmen.data.combined import CombinedLoader
 from fulmen.data.feed import Feed
 from fulmen.data.stream import Stream, carried_over
 from fulmen.data.workers import has_persistent_workers
-from fulmen.metrics.objects import even_out_metric_lists, metric_objects, metric_state, set_metric_state, update_counts
+from fulmen.metrics.objects import (
+    even_out_metric_lists,
+    metric_objects,
+    metric_state,
+    set_metric_state,
+    update_counts,
+    warn_of_shared_metrics,
+)
 from fulmen.metrics.reports import results_table
 from fulmen.metrics.store import MetricStore
 from fulmen.metrics.sync import sync_step, users_reduce
@@ -264,6 +271,8 @@ class EvaluationLoop(InferenceLoop):
             if self.listener is not None:
                 self.listener.end_epoch()
             hooks.on_all(f"on_{self.name}_epoch_end")
+            training = trainer.fit_loop.epoch_loop.store.entries.values() if within_fit else ()
+            warn_of_shared_metrics([*training, *store.entries.values()])
             reports.settle(store)
             row = {} if trainer.sanity_checking else reports.publish()
             results = [self._results(row, index if len(feeds) > 1 else None) for index in range(len(feeds))]

@@ -8,6 +8,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from fulmen.callbacks import Checkpoint, EarlyStopping
+from fulmen.core.schedules import cover_new_groups
 from fulmen.metrics.reports import Reports
 from fulmen.metrics.store import MetricStore
 from fulmen.trainer import preemption
@@ -20,10 +21,15 @@ from fulmen.trainer.progress import BATCH, EPOCH_END, EPOCH_START, ProgressView
 from fulmen.trainer.resuming.position import capture
 from fulmen.trainer.resuming.resume import Resume
 from fulmen.trainer.states import RunningStage
-from fulmen.utilities.rank_zero import rank_zero_info
+from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
 
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
+
+_NO_STEP_COUNTED = (
+    "An epoch has ended with `global_step` at 0, so no checkpoint is saved and `max_steps` never comes. In manual"
+    " optimization, step the optimizers that `self.optimizers()` returns: only their steps are counted."
+)
 
 
 class FitLoop(Loop):
@@ -32,6 +38,7 @@ class FitLoop(Loop):
     split_idx = 0  # of truncated backpropagation through time
     running_loss: Any = None  # this and `split_idx` are kept by `fulmen.legacy`
     validates = False  # `trainer.enable_validation`, which is too slow to work out for each batch
+    is_training = False  # from `on_train_start` until just before `on_train_end`
     preempted: str | None = None  # the signal's flag, once all ranks know that they must save and exit
 
     def __init__(self, min_epochs: int | None = 0, max_epochs: int | None = None) -> None:
@@ -59,9 +66,11 @@ class FitLoop(Loop):
             self._tell_why_done()
             return
         self.reset()
+        self.is_training = True
         self.on_run_start()
         if resuming is not None:
             resuming.enter()
+            self._cover_new_groups()
         while self.progress.phase != EPOCH_START or not self.done:
             try:
                 self.on_advance_start()
@@ -70,6 +79,7 @@ class FitLoop(Loop):
             except StopIteration:
                 break
         self.note_stop()
+        self.is_training = False
         self.on_run_end()
         self._tell_why_done()
 
@@ -96,8 +106,12 @@ class FitLoop(Loop):
         self.data.set_epoch(progress.epoch)
         progress.batch, progress.is_last_batch = 0, False
         self.context.hooks.notify("on_train_epoch_start")
+        self._cover_new_groups()
         self.data.begin_pass()
         progress.phase = BATCH
+
+    def _cover_new_groups(self) -> None:
+        cover_new_groups([config.scheduler for config in self.context.strategy.lr_scheduler_configs])
 
     def advance(self) -> None:
         """Run the epoch's batches."""
@@ -119,6 +133,8 @@ class FitLoop(Loop):
 
         monitors = [it for it in trainer.callbacks if isinstance(it, (Checkpoint, EarlyStopping))]
         others = [it for it in trainer.callbacks if not isinstance(it, (Checkpoint, EarlyStopping))]
+        if not progress.global_step and not module.automatic_optimization and trainer.checkpoint_callbacks:
+            rank_zero_warn(_NO_STEP_COUNTED)
         settle = _Settle(reports, store) if store.distributed else None
         if trainer.dialect.monitors_run_last:
             order = [*others, module, settle, *monitors]
@@ -158,7 +174,7 @@ class FitLoop(Loop):
 
     def teardown(self) -> None:
         self.data.close()
-        self.resuming = None
+        self.resuming, self.is_training = None, False
         self.epoch_loop.teardown()
 
     # Limits

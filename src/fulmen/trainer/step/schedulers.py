@@ -30,6 +30,12 @@ def _monitored_value(context: RunContext, config: LRSchedulerConfig) -> Any:
     value = metrics.get(config.monitor or "")
     if value is None:
         message = describe_missing_monitor(type(config.scheduler).__name__, str(config.monitor), metrics)
+        every = context.settings.check_val_every_n_epoch
+        if every != 1 or config.interval == "step":
+            message += (
+                f" If validation logs it, the scheduler is due before that has run (check_val_every_n_epoch={every}):"
+                " set its 'frequency' to a multiple of the time between validations."
+            )
         if config.strict:
             raise MisconfigurationException(message)
         rank_zero_warn(message, category=RuntimeWarning)
