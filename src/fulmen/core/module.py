@@ -101,6 +101,7 @@ class LightningModule(  # type: ignore[misc]
         """Clear the gradients."""
         zero_grad(optimizer)
 
+    @default_hook
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """Compute the gradients."""
         if args[1:] and isinstance(args[0], Optimizer | None) and type(args[1]) in (int, type(None)):

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from fulmen._torch import has_running_workers, index_source, stop_workers
+from fulmen._torch import has_running_workers, index_source, stop_workers, without_profiler_range
 from fulmen.data.in_memory import indexed_batches
 from fulmen.data.randomness import Randomness
 from fulmen.data.reshard import describe_sharding, has_same_shares, remaining_batches
@@ -26,7 +26,7 @@ Position = dict[str, Any]
 def begin_pass(loader: Any) -> Iterator[Any]:
     """An iterator over the loader that keeps no record, for evaluation."""
     iterator = iterate(loader)
-    return indexed_batches(loader, iterator) or iterator
+    return indexed_batches(loader, iterator) or without_profiler_range(iterator)
 
 
 def is_stateful(loader: Any) -> bool:
@@ -83,7 +83,7 @@ class Stream:
         if has_persistent_workers(loader) and not has_running_workers(loader):
             self._workers, self._at_worker_start = WorkerStates(loader.num_workers), self._at_start
         iterator = self._iterate(loader)
-        self._iterator = indexed_batches(loader, iterator) or iterator
+        self._iterator = indexed_batches(loader, iterator) or without_profiler_range(iterator)
         return iterator
 
     def _iterate(self, loader: Any) -> Iterator[Any]:

@@ -14,10 +14,11 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import LBFGS, Optimizer
 
-from fulmen._torch import has_dtensor, is_dtensor, is_unscaled, step_method
+from fulmen._torch import has_dtensor, is_dtensor, is_unscaled, step_with
 from fulmen.dialect import current_dialect
 from fulmen.utilities.apply_func import apply_to_collection
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
+from fulmen.utilities.overrides import default_hook
 
 NO_CONTEXT = contextlib.nullcontext()  # one for all, as making one would add to every step
 SHORT_NAMES = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
@@ -127,6 +128,7 @@ class Precision:
         """The tensor to differentiate in place of the loss."""
         return tensor
 
+    @default_hook
     def backward(self, tensor: Tensor, model: Module | None = None, *args: Any, **kwargs: Any) -> None:
         """Compute gradients. The Trainer passes its optimizer first among `args`, and has its module compute them."""
         if kwargs:
@@ -142,13 +144,14 @@ class Precision:
         """Runs once the gradients exist."""
         return tensor
 
+    @default_hook
     def optimizer_step(
         self, optimizer: Any, model: Module | None = None, closure: Callable[[], Any] | None = None, **kwargs: Any
     ) -> Any:
         """Step the optimizer, which calls the closure."""
         if closure is None:
             return optimizer.step(**kwargs)
-        return optimizer.step(closure=closure, **kwargs) if kwargs else step_method(optimizer)(closure=closure)
+        return optimizer.step(closure=closure, **kwargs) if kwargs else step_with(optimizer, closure)
 
     def main_params(self, optimizer: Optimizer) -> Iterator[Tensor]:
         """The parameters that an optimizer updates."""

@@ -173,3 +173,28 @@ def test_the_closure_has_gradients_inside_an_optimizer_that_turns_them_off():
     model.configure_optimizers = lambda: Blunt(model.parameters(), lr=1.0)
     fit(model)
     assert model.weight == -4
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (torch.Tensor, "backward"),
+        (torch.autograd, "backward"),
+        (torch.optim.SGD, "step"),
+        (torch.optim.Optimizer, "zero_grad"),
+        (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__"),
+    ],
+)
+def test_a_patch_of_torch_itself_is_called(owner, name, monkeypatch):
+    original, calls = getattr(owner, name), []
+    monkeypatch.setattr(owner, name, lambda *args, **kwargs: (calls.append(name), original(*args, **kwargs))[1])
+    fit(model := Line(), [1.0] * 4)
+    assert (len(calls), model.weight.item()) == (4, -4)
+
+
+def test_torchs_profiler_still_sees_its_ranges():
+    with torch.profiler.profile() as profile:
+        fit(Line(), [1.0] * 4)
+    counts = {event.key: event.count for event in profile.key_averages()}
+    fetch = "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"
+    assert counts[fetch] == counts["Optimizer.step#SGD.step"] == counts["Optimizer.zero_grad#SGD.zero_grad"] == 4

@@ -17,6 +17,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
+from fulmen import _torch
 from fulmen.runtime.accelerators import Accelerator
 from fulmen.runtime.detour import through
 from fulmen.runtime.precision import NO_CONTEXT, Precision, clip_by_norm
@@ -45,6 +46,8 @@ class StrategyHooks(Protocol):
     """The Trainer's hooks that run inside a strategy's methods."""
 
     def on_all(self, name: str, *args: Any) -> Any: ...
+
+    def are_defaults(self, *hooks: Any) -> bool: ...
 
     def move_batch(self, batch: Any, device: Any, loader_idx: int) -> Any: ...
 
@@ -319,7 +322,10 @@ class Strategy:
         self.pre_backward(tensor)
         tensor = precision.pre_backward(tensor, trained)
         hooks.on_all("on_before_backward", tensor)
-        precision.backward(tensor, trained, module, *args, **kwargs)
+        if args or kwargs or not hooks.are_defaults(precision.backward, trained.backward):
+            precision.backward(tensor, trained, module, *args, **kwargs)
+        else:  # all that those two would do
+            _torch.backward(tensor)
         precision.post_backward(tensor, trained)
         hooks.on_all("on_after_backward")
         self.post_backward(tensor)
@@ -334,6 +340,7 @@ class Strategy:
     def sync_gradients(self) -> None:
         """Average the gradients that were accumulated under `block_backward_sync`."""
 
+    @default_hook
     def optimizer_step(
         self, optimizer: Any, closure: Callable[[], Any] | None = None, model: Module | None = None, **kwargs: Any
     ) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulmen._torch import zero_grad
+from fulmen._torch import step_with, zero_grad
 from fulmen.core.optimizer import LightningOptimizer, LRSchedulerConfig, parse_optimizers
 from fulmen.metrics.sync import note_skipped_step
 from fulmen.trainer.context import RunContext
@@ -83,7 +83,12 @@ class TrainStep:
 
     def apply(self, optimizer: Any, closure: Callable[[], Any] | None, **kwargs: Any) -> Any:
         """Step an optimizer through the strategy. Manual optimization enters here, from `LightningOptimizer.step`."""
-        return self.context.strategy.optimizer_step(optimizer, partial(self.finish, optimizer, closure), **kwargs)
+        strategy, finish = self.context.strategy, partial(self.finish, optimizer, closure)
+        if kwargs or not self.context.hooks.are_defaults(
+            strategy.optimizer_step, strategy.precision_plugin.optimizer_step
+        ):
+            return strategy.optimizer_step(optimizer, finish, **kwargs)
+        return step_with(optimizer, finish)  # all that those two would do
 
     def finish(self, optimizer: Any, closure: Callable[[], Any] | None) -> Any:
         """The closure that the optimizer calls: compute the gradients, and make them ready for the update."""
@@ -120,7 +125,9 @@ class TrainStep:
             strategy.backward_without_loss()
             note_skipped_step(context.reports.store)
         else:
-            hooks.on(strategy, "backward", loss, optimizer)
+            hooks.current = "backward"
+            hooks.find(strategy, "backward")(loss, optimizer)
+            hooks.current = outer
         return detached
 
     def clear_gradients(self, optimizer: Any) -> None:
