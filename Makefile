@@ -50,6 +50,7 @@ test-xla: .venv-xla/xla.stamp
 
 bench: .venv-bench/bench.stamp
 	.venv-bench/bin/python benchmarks/compare.py $(BENCH_ARGS)
+	.venv-bench/bin/python benchmarks/recipe.py
 	.venv-bench/bin/python benchmarks/scaling.py
 
 clean:

@@ -2,6 +2,7 @@
 
 import ast
 import pathlib
+import re
 import subprocess
 import sys
 
@@ -30,6 +31,7 @@ LAYERS = [
 ]
 # Packages that lower layers may import inside a function, when a program turns out to need them.
 ON_DEMAND = ("legacy", "tuner")
+IN_HOOK_SIGNATURES = ("fulmen.trainer.trainer", "fulmen.core.module")
 
 
 def layer(module):
@@ -37,9 +39,9 @@ def layer(module):
 
 
 def imports(node, in_function=False):
-    """Our modules that run-time code imports, each with whether that happens inside a function."""
+    """Our modules that code imports, each with whether that happens inside a function."""
     if isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING"):
-        return
+        node.body = [it for it in node.body if getattr(it, "module", None) not in IN_HOOK_SIGNATURES]
     if isinstance(node, (ast.Import, ast.ImportFrom)):
         assert not getattr(node, "level", 0), "Imports are absolute."
         prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
@@ -64,6 +66,17 @@ def test_imports_point_one_way():
     assert len(edges) > 100
     upward = [(a, b) for a, b, lazy in edges if layer(b) > layer(a) and not (lazy and b.startswith(ON_DEMAND))]
     assert upward == []
+
+
+def test_private_names_of_torch_are_used_in_one_file():
+    found = []
+    for path in set(SOURCE.rglob("*.py")) - {SOURCE / "_torch.py"}:
+        for node in ast.walk(ast.parse(path.read_text())):
+            names = [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                names = [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names]
+            found += [(path.name, name) for name in names if re.match(r"(torch|dist)\b[\w.]*\._[a-zA-Z]", name)]
+    assert found == []
 
 
 @pytest.mark.slow

@@ -89,7 +89,7 @@ class Hooks:
             pass
         return self.on(self.module, name, *args)
 
-    # Hooks in which checkpoints are saved
+    # Hooks in which checkpoints are saved. A listener is a callback or the module.
 
     def notify(self, name: str, *args: Any, order: list[Any] | None = None) -> None:
         """Like `on_all`, but notes whose turn it is. A run that resumes from here calls only those who came later."""

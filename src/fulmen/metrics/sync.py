@@ -81,7 +81,7 @@ def sync_step(store: MetricStore, strategy: Any, contribute: bool = True) -> Non
 
 
 def lend_local_values(store: MetricStore, strategy: Any, borrows: bool) -> None:
-    """Give a rank that had no batch the unsynced values of the first that had, since callbacks monitor them on all."""
+    """Copy another rank's unsynced values to a rank that had no batch, since callbacks look for them on every rank."""
     local = [it for it in store.entries.values() if not it.synced and it.total is not None]
     mine = {it: (it.total, it.weight) for it in local if it.loader_idx == store.loader_idx}
     for entry, parts in _exchange(store, strategy, mine, "the end of an evaluation loader", adopts=borrows).items():

@@ -228,7 +228,9 @@ class Trainer(TrainerProperties, Members19, ArgparseMethods):
         self.predict_loop.return_predictions = gather or (
             not spawns if return_predictions is None else return_predictions
         )
-        self.predict_loop.gathers = gather or (spawns and bool(return_predictions))  # the caller is no rank
+        self.predict_loop.gathers = gather or (
+            spawns and bool(return_predictions)
+        )  # the caller has no share of its own
         data = (dataloaders, datamodule)
         return self._infer(self.predict_loop, TrainerFn.PREDICTING, model, *data, ckpt_path, weights_only)
 

@@ -53,7 +53,7 @@ class TrainingEpochLoop(Loop):
         """Train until the data ends or the fit should stop."""
         self.reset()
         self.on_run_start(data_fetcher)
-        for_end = (data_fetcher,) if accepts(self.on_advance_end, 1) else ()  # 1.9's takes none
+        for_end = (data_fetcher,) if accepts(self.on_advance_end, 1) else ()  # a subclass for 1.9 takes no argument
         if self.progress.phase != BATCH:
             self._finish_interrupted_batch(for_end)
         while not self.done:
@@ -134,7 +134,7 @@ class TrainingEpochLoop(Loop):
         progress.phase = VALIDATION
 
     def log_step(self) -> None:
-        """Write the step's row, if one is due."""
+        """Send the step's metrics to the loggers, if `log_every_n_steps` says so."""
         trainer, context = self.trainer, self.context
         progress, every = context.progress, trainer.log_every_n_steps
         due = every and ((progress.logger_step + 1) % every == 0 or trainer.should_stop)

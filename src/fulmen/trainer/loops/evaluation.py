@@ -61,7 +61,7 @@ class InferenceLoop(Loop):
         return self._progress
 
     def _parts(self) -> list[CombinedLoader]:
-        """What is run through in turn: each loader, or all of them as one if they are combined batch by batch."""
+        """The loaders to evaluate on, one after the other. Loaders that are combined batch by batch count as one."""
         combined = self._combined_loader
         if combined is None or combined.mode != "sequential":
             return [] if combined is None else [combined]
@@ -209,7 +209,7 @@ class EvaluationLoop(InferenceLoop):
         super().__init__(trainer, "test" if fn is TrainerFn.TESTING else "validation", inference_mode)
         self.fn, self.verbose = fn, verbose
         self.store = MetricStore(training=False)
-        self.steps_logged: Counter[int] = Counter()  # for each loader: the position of its step rows
+        self.steps_logged: Counter[int] = Counter()  # for each loader, the `step` that loggers are given next
         self._at_start: Snapshot | None = None  # of the running validation
         self._loaded_at: LoadedAt | None = None
         self.has_run = False

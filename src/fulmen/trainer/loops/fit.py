@@ -150,7 +150,7 @@ class FitLoop(Loop):
         preemption.agree_between_epochs(trainer)
 
     def log_epoch(self) -> None:
-        """Write the epoch's row, at the number of its last step."""
+        """Send the epoch's metrics to the loggers, under the number of its last step."""
         progress, context = self.progress, self.context
         row = context.reports.publish()
         if not progress.row_logged:
