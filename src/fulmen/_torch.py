@@ -4,6 +4,7 @@ It imports none of torch's slow modules until a function needs one.
 """
 
 import contextlib
+import itertools
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -227,16 +228,61 @@ def stop_workers(loader: Any) -> None:
         loader._iterator = None
 
 
-def before_each_pass(callback: Callable[[], None]) -> None:
-    """In a DataLoader's worker: call this as each pass begins, which is when the worker makes a new fetcher."""
-    kinds: Any = torch.utils.data.dataloader._DatasetKind
-    create_fetcher = kinds.create_fetcher
+def before_each_pass(callback: Callable[[Any], Any]) -> None:
+    """In a DataLoader's worker: call this as each pass begins, which is when the worker makes a new fetcher.
 
-    def begin_pass(*args: Any, **kwargs: Any) -> Any:
-        callback()
-        return create_fetcher(*args, **kwargs)
+    It gets the function that loads a map-style batch, and returns the one to use. For a stream it gets None.
+    """
+    kinds: Any = torch.utils.data.dataloader._DatasetKind
+    create_fetcher, own_dataset = kinds.create_fetcher, getattr(torch.utils.data.get_worker_info(), "dataset", None)
+
+    def begin_pass(kind: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        if dataset is own_dataset and kind != kinds.Map:
+            callback(None)  # first, since making the fetcher calls the stream's `__iter__`
+        fetcher = create_fetcher(kind, dataset, *args, **kwargs)
+        if dataset is own_dataset and kind == kinds.Map:
+            fetcher.fetch = callback(fetcher.fetch)
+        return fetcher
 
     kinds.create_fetcher = staticmethod(begin_pass)
+
+
+def after_worker_signal_setup(callback: Callable[[], None]) -> None:
+    """In a new process: if it becomes a DataLoader's worker, call this once torch has set its signal handlers."""
+    handling: Any = torch.utils.data._utils.signal_handling
+    set_handlers = handling._set_worker_signal_handlers
+
+    def set_both() -> None:
+        set_handlers()
+        callback()
+
+    handling._set_worker_signal_handlers = set_both
+
+
+class _Rest:
+    """A sampler without its first indices."""
+
+    def __init__(self, sampler: Any, skipped: int) -> None:
+        self.sampler, self.skipped = sampler, skipped
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(self.sampler, self.skipped, None)
+
+
+@contextlib.contextmanager
+def skipping_batches(loader: Any, count: int) -> Iterator[None]:
+    """A pass that begins in the block leaves out its first batches, whose indices are drawn but sent to no worker."""
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    sampler = vars(loader)[name]
+    vars(loader)[name] = _Rest(sampler, count)
+    if has_running_workers(loader):
+        loader._iterator._index_sampler = vars(loader)[name]
+    try:
+        yield
+    finally:
+        vars(loader)[name] = sampler
+        if has_running_workers(loader):
+            loader._iterator._index_sampler = sampler
 
 
 # Several processes
@@ -282,6 +328,12 @@ def broadcast_weights(module: Module) -> None:
     named = [*module.named_parameters(), *module.named_buffers()]
     if tensors := [tensor.detach() for name, tensor in named if name not in ignored]:
         dist._broadcast_coalesced(dist.distributed_c10d._get_default_group(), tensors, 250 * 2**20, 0)
+
+
+def has_stateful_comm_hook(wrapper: Any) -> bool:
+    """Whether this is a DDP wrapper with a communication hook that was given more than a process group."""
+    states = [state for _, state in getattr(wrapper, "__dict__", {}).get("_comm_hooks", ())]
+    return any(state is not None and not isinstance(state, dist.ProcessGroup) for state in states)
 
 
 def sync_ddp_buffers(wrapper: Any) -> None:

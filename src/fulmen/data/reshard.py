@@ -5,10 +5,20 @@ import math
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from fulmen.data.randomness import Randomness
-from fulmen.data.samplers import batches_in_steps, distribute, index_sampler, is_map_loader, with_sampler
+from fulmen.data.samplers import (
+    batches_in_steps,
+    distribute,
+    index_sampler,
+    is_map_loader,
+    with_attributes,
+    with_sampler,
+)
+from fulmen.data.sizes import sized_len
+
+BATCH_SIZE, WORKERS = "batch size", "number of loader workers"
 
 
 def describe_sharding(loader: Any) -> dict[str, Any] | None:
@@ -16,6 +26,18 @@ def describe_sharding(loader: Any) -> dict[str, Any] | None:
     if "_undistributed" not in getattr(loader, "__dict__", ()):
         return None
     return {name: getattr(index_sampler(loader), name) for name in ("seed", "shuffle", "rank", "num_replicas")}
+
+
+def describe_sizes(loader: Any) -> dict[str, int]:
+    """The numbers that a position in this loader's data depends on, under the names that a warning gives them."""
+    if not isinstance(loader, DataLoader):
+        return {}
+    sizes = {
+        BATCH_SIZE: getattr(loader.batch_sampler, "batch_size", None),
+        "size of the data set": sized_len(loader.dataset) if is_map_loader(loader) else None,
+        WORKERS: loader.num_workers,
+    }
+    return {name: size for name, size in sizes.items() if type(size) is int}
 
 
 def has_same_shares(loader: Any, positions: list[dict[str, Any]], world: int) -> bool:
@@ -63,6 +85,11 @@ def remaining_batches(loader: Any, positions: list[dict[str, Any]], rank: int, w
             twin = _loader_of_old_rank(loader, position, old_rank, len(positions))
             if twin is None:
                 return None
+            size = position.get("sizes", {}).get(BATCH_SIZE)
+            if type(old := twin.batch_sampler) is BatchSampler and size not in (None, old.batch_size):
+                twin = with_attributes(twin, batch_sampler=BatchSampler(old.sampler, size, old.drop_last))
+            elif size != describe_sizes(twin).get(BATCH_SIZE) and size is not None:
+                return None
             batches = _index_batches(twin, position)
             if len(positions) > 1 and not getattr(sampler := index_sampler(twin), "drop_last", False):
                 padding = sum(map(len, batches)) - len(range(old_rank, len(sampler.dataset), len(positions)))
@@ -71,5 +98,7 @@ def remaining_batches(loader: Any, positions: list[dict[str, Any]], rank: int, w
     rest = [index for row in itertools.zip_longest(*rests) for index in row if index is not None]
     batch_size = getattr(loader.batch_sampler, "batch_size", 1)
     steps = math.ceil(len(rest) / world / batch_size)
+    if world == 1:
+        return [rest[start : start + batch_size] for start in range(0, len(rest), batch_size)]
     mine = batches_in_steps(rest[rank::world], batch_size, steps)
     return mine + [rest[:1]] * (steps - len(mine))  # too few samples to go round: ranks must still step together

@@ -1,22 +1,32 @@
 """Passes over one loader that can be stopped and taken up again exactly.
 
 Nothing is reseeded and no sampler is replaced: we only note the random state as a pass begins. To resume, the pass is
-begun again from that state and wound forward.
+begun again from that state and wound forward, in the first of these ways that the loader allows: by its own state, by
+skipping indices, by skipping indices and giving the workers their random states, or by reading the batches again.
 """
 
+import contextlib
 import copy
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
-from fulmen._torch import has_running_workers, index_source, stop_workers, without_profiler_range
+from fulmen._torch import has_running_workers, index_source, skipping_batches, stop_workers, without_profiler_range
 from fulmen.data.in_memory import indexed_batches
-from fulmen.data.randomness import Randomness
-from fulmen.data.reshard import describe_sharding, has_same_shares, remaining_batches
+from fulmen.data.randomness import Randomness, global_checksums
+from fulmen.data.reshard import (
+    BATCH_SIZE,
+    WORKERS,
+    describe_sharding,
+    describe_sizes,
+    has_same_shares,
+    remaining_batches,
+)
 from fulmen.data.samplers import is_map_loader, with_attributes
-from fulmen.data.workers import WorkerStates, has_persistent_workers, iterate
+from fulmen.data.worker_states import WorkerStates
+from fulmen.data.workers import has_persistent_workers, iterate
 from fulmen.utilities.apply_func import leaves
 from fulmen.utilities.rank_zero import rank_zero_only, rank_zero_warn
 
@@ -34,6 +44,12 @@ def is_stateful(loader: Any) -> bool:
     return callable(getattr(loader, "state_dict", None)) and callable(getattr(loader, "load_state_dict", None))
 
 
+def _takes_indices_in_turn(loader: Any) -> bool:
+    """Whether each batch comes from the sampler's next indices, loaded by the next worker if there are any."""
+    is_stock = is_map_loader(loader) and type(loader).__iter__ is DataLoader.__iter__ and not is_stateful(loader)
+    return is_stock and (loader.in_order or loader.num_workers < 2)
+
+
 def warn_inexact(reasons: list[str]) -> None:
     """One warning for all that keeps a resumed run from matching an uninterrupted one."""
     if reasons:
@@ -48,6 +64,8 @@ def _fingerprint(batch: Any) -> int:
 
 class Stream:
     """An iterator over the current pass of a loader, which knows its position."""
+
+    _noting: WorkerStates | None = None  # of the current pass's workers; `_workers` is that of persistent ones
 
     def __init__(self, loader: Any, replay: bool = True) -> None:
         self.loader, self.replay = loader, replay
@@ -71,8 +89,8 @@ class Stream:
         self._begin()
         return self
 
-    def _begin(self) -> Iterator[Any]:
-        """Returns the loader's own iterator."""
+    def _begin(self, skipped_rounds: int = 0, states: list[dict[str, Any]] | None = None) -> Iterator[Any]:
+        """Returns the loader's own iterator. Workers that this starts may skip batches, and take on random states."""
         loader = self.loader
         if self.plan is not None and loader.batch_sampler is None:
             loader = with_attributes(loader, sampler=[indices[0] for indices in self.plan], persistent_workers=False)
@@ -80,17 +98,24 @@ class Stream:
             loader = with_attributes(loader, batch_sampler=self.plan, persistent_workers=False)
         self._at_start, self._at_first_fetch = self._randomness.snapshot(), None
         self.consumed, self.finished, self._last_batch = 0, False, None
-        if has_persistent_workers(loader) and not has_running_workers(loader):
-            self._workers, self._at_worker_start = WorkerStates(loader.num_workers), self._at_start
-        iterator = self._iterate(loader)
+        persists, in_turn = has_persistent_workers(loader), _takes_indices_in_turn(loader)
+        if persists and has_running_workers(loader):
+            self._noting = self._workers
+        elif persists or (in_turn and loader.num_workers):
+            self._noting = WorkerStates(loader, in_turn)
+            self._noting.resume_at(1, skipped_rounds, states)
+            if persists:
+                self._workers, self._at_worker_start = self._noting, self._at_start
+        skipped = skipped_rounds * getattr(loader, "num_workers", 0) if skipped_rounds else 0
+        with skipping_batches(loader, skipped) if skipped else contextlib.nullcontext():
+            iterator = self._iterate(loader)
         self._iterator = indexed_batches(loader, iterator) or without_profiler_range(iterator)
         return iterator
 
     def _iterate(self, loader: Any) -> Iterator[Any]:
-        workers = self._workers if loader is self.loader else None
-        if workers is not None:
-            workers.passes += 1
-        return iterate(loader, workers)
+        if self._noting is not None:
+            self._noting.passes += 1
+        return iterate(loader, self._noting)
 
     def branch(self) -> "Stream":
         """A stream at the same position, whose next pass leaves this one's running."""
@@ -130,93 +155,176 @@ class Stream:
             "at_first_fetch": self._at_first_fetch,
             "owned": self._randomness.owned(),
             "last_batch": self._last_batch,
+            "noting": self._noting and (self._noting, self._noting.passes),
         }
         if self._at_start is not None and is_stateful(self.loader):
             position["own"] = copy.deepcopy(self.loader.state_dict())
         return position
 
     def complete(self, mark: Position) -> Position:
-        position = {key: value for key, value in mark.items() if key != "last_batch"}
+        position = {key: value for key, value in mark.items() if key not in ("last_batch", "noting")}
         position["fingerprint"] = None if mark["last_batch"] is None else _fingerprint(mark["last_batch"])
-        position["sharding"] = describe_sharding(self.loader)
+        position.update(sharding=describe_sharding(self.loader), sizes=describe_sizes(self.loader))
+        position["global_checksums"] = global_checksums()
+        if mark["noting"]:
+            states, pass_number = mark["noting"]
+            position["last_round"] = states.of_round(pass_number, mark["consumed"] // states.count - 1)
         if self._workers is not None and self.plan is None:
             position.update(
-                passes=self._workers.passes, at_worker_start=self._at_worker_start, workers=self._workers.read()
+                passes=self._workers.passes,
+                at_worker_start=self._at_worker_start,
+                workers=self._workers.at_pass_start(),
             )
         return position
 
     def seek(self, position: Position, within_pass: bool = True) -> None:
         """Return to a position. Leaves the global generators in no particular state."""
         self._iterator, self.plan = iter(()), position["plan"]
-        if "own" in position and is_stateful(self.loader):
-            self._randomness.restore(position["at_start"])
-            self.loader.load_state_dict(position["own"])
-            self._begin()
-        elif position["at_start"] is not None and (within_pass or ("workers" in position and self.replay)):
-            self._wind_forward(position)
+        keeps_own = "own" in position and is_stateful(self.loader)
+        if keeps_own:
+            self._load_own_state(position, within_pass)
+        elif position["at_start"] is not None and (within_pass or "workers" in position):
+            self._wind_forward(position, within_pass)
         self._at_start, self._at_first_fetch = position["at_start"], position["at_first_fetch"]
         self.consumed, self.finished = position["consumed"], position["finished"]
         self._may_be_stale = position["may_be_stale"]
-        self._randomness.restore_owned(position["owned"])
+        if not keeps_own:
+            self._randomness.restore_owned(position["owned"])
 
-    def _wind_forward(self, position: Position) -> None:
-        loader = self.loader
+    def _load_own_state(self, position: Position, within_pass: bool) -> None:
+        """Ours goes in first, for what the loader's state leaves out. The loader's has the last word."""
+        self._randomness.restore(position["at_start"])
+        self._randomness.restore_owned(
+            self._randomness.of_samples(position["owned"]) if within_pass else position["owned"]
+        )
+        self.loader.load_state_dict(position["own"])
+        loaded = self._randomness.owned()
+        self._begin()
+        if not within_pass:  # that pass only had the loader take in its state, and must not use up random numbers
+            self._randomness.restore_owned({key: it for key, it in loaded.items() if type(it) is not int})
+
+    def _wind_forward(self, position: Position, within_pass: bool) -> None:
+        loader, consumed = self.loader, position["consumed"]
         if not getattr(loader, "in_order", True) and loader.num_workers > 1:
             self.inexact.append("with in_order=False, the order of the batches depends on timing")
-        if has_persistent_workers(loader) and self.plan is None:
-            self._restart_workers(position)
-        self._randomness.restore(position["at_start"])
-        iterator = self._begin()
-        if position["at_first_fetch"] is not None:
-            self._randomness.restore(position["at_first_fetch"])
-        stock = is_map_loader(loader) and type(loader).__iter__ is DataLoader.__iter__
-        if stock and not loader.num_workers and (next_indices := index_source(iterator)):
-            indices = iter(next_indices, None)
-            for _ in range(position["consumed"]):
-                next(indices, None)
-        elif self.replay:
+        if _takes_indices_in_turn(loader) and not loader.num_workers:
+            next_indices: Any = index_source(self._begin_again(position))
+            self._advance(iter(next_indices, None), consumed, position)
+        elif _takes_indices_in_turn(loader) and self._jump(position):
+            pass
+        elif self.replay or (within_pass and not consumed):
             self._replay(position)
-        elif position["consumed"]:
+        elif within_pass:
+            self._begin_again(position)
             self.inexact.append("replay is off, so the loader starts from its first batch")
 
-    def _restart_workers(self, position: Position) -> None:
+    def _begin_again(self, position: Position, rounds: int = 0, states: list[Any] | None = None) -> Iterator[Any]:
+        if has_persistent_workers(self.loader) and self.plan is None:
+            self._restart_workers(position, rounds, states)
+        self._randomness.restore(position["at_start"])
+        iterator = self._begin(rounds, states)
+        if position["at_first_fetch"] is not None:
+            self._randomness.restore(position["at_first_fetch"])
+        return iterator
+
+    def _restart_workers(self, position: Position, rounds: int, states: list[Any] | None) -> None:
+        """A later pass of persistent workers draws no seed for them, so a first pass is begun just to start them."""
         stop_workers(self.loader)
         if position.get("passes") == 1:
             return
-        if position.get("workers") is None or len(position["workers"]) != self.loader.num_workers:
+        if "at_worker_start" not in position:
             self.inexact.append("the random state of the persistent workers is not known")
             return
+        if states is None and len(position.get("workers") or ()) == self.loader.num_workers:
+            states = position["workers"]
+        elif states is None and not position.get("last_round"):
+            self.inexact.append("the random state of the persistent workers is not known")
         self._at_worker_start = position["at_worker_start"]
         self._randomness.restore(position["at_worker_start"])
-        self._workers = WorkerStates(self.loader.num_workers)
-        self._workers.to_restore = position["workers"]
+        self._workers = self._noting = WorkerStates(self.loader, _takes_indices_in_turn(self.loader))
+        self._workers.resume_at(2, rounds, states)
         self._iterate(self.loader)
+
+    def _jump(self, position: Position) -> bool:
+        """Go to the last full round of batches, and load that again to prove that the workers are as they were."""
+        notes, workers = position.get("last_round"), self.loader.num_workers
+        rounds = position["consumed"] // workers - 1
+        if not notes or rounds < 0 or any(note["has_own_state"] for note in notes):
+            return False
+        as_before = len(notes) == workers
+        self._begin_again(position, rounds, [note["random"] for note in notes] if as_before else None)
+        self._advance(self._iterator, position["consumed"] - rounds * workers, position)
+        return not as_before or self._workers_loaded_the_same(position)
+
+    def _workers_loaded_the_same(self, position: Position) -> bool:
+        before, states = position.get("last_round"), self._noting
+        if not before or states is None or len(before) != states.count:
+            return True
+        now = states.of_round(states.passes, position["consumed"] // states.count - 1)
+        return now is None or [note["digest"] for note in now] == [note["digest"] for note in before]
 
     def _replay(self, position: Position) -> None:
         from tqdm import tqdm
 
-        hidden = rank_zero_only.rank != 0
-        batch = None
-        for _ in tqdm(range(position["consumed"]), "Replaying data", delay=1, mininterval=1, disable=hidden):
-            batch = next(self._iterator, None)
-        if position["fingerprint"] not in (None, _fingerprint(batch)):
-            self.inexact.append("replaying the loader gave other data than before (give it a `state_dict`)")
+        self._begin_again(position)
+        hidden, count = rank_zero_only.rank != 0, position["consumed"]
+        with tqdm(total=count, desc="Replaying data", delay=1, mininterval=1, disable=hidden) as bar:
+            batch = self._advance(self._iterator, count, position, bar.update)
+        if position["fingerprint"] not in (None, _fingerprint(batch)) or not self._workers_loaded_the_same(position):
+            self.inexact.append(
+                "replaying the loader gave other data than before, so its sampler or data set has state that is not"
+                " saved (give the loader a `state_dict`)"
+            )
+
+    def _advance(self, items: Iterator[Any], count: int, position: Position, tick: Callable[[], Any] = int) -> Any:
+        """Take some batches, or their indices, and return the last. Notice a sampler that draws as it goes."""
+        item = next(items, None) if count else None
+        after_first = global_checksums()
+        for _ in range(count - 1):
+            item = next(items, None)
+            tick()
+        now, saved = global_checksums(), position.get("global_checksums", {})
+        # Its draws were mixed with the model's, unless it has brought the generator to where it was saved.
+        if _takes_indices_in_turn(self.loader) and any(
+            it not in (after_first[key], saved.get(key)) for key, it in now.items()
+        ):
+            self.inexact.append(
+                "the sampler draws from a global generator all through the epoch, so the order of the data may differ"
+                " (give the sampler a generator of its own)"
+            )
+        return item
 
     def for_this_rank(self, positions: list[Position], rank: int, world: int, within_pass: bool = True) -> Position:
         """This rank's position, given those of all the ranks that saved."""
-        if has_same_shares(self.loader, positions, world):
+        changed = self._changed_sizes(positions[0])
+        same_shares = has_same_shares(self.loader, positions, world)
+        if same_shares and not changed - {WORKERS}:
             return positions[rank]
-        self.inexact.append(f"the data of {len(positions)} processes is shared out anew among {world}")
-        position = {key: value for key, value in positions[rank % len(positions)].items() if key != "workers"}
-        plan = remaining_batches(self.loader, positions, rank, world) if within_pass else None
+        if not same_shares:
+            self.inexact.append(f"the data of {len(positions)} processes is shared out anew among {world}")
+        of_workers = ("workers", "last_round")
+        position = {key: value for key, value in positions[rank % len(positions)].items() if key not in of_workers}
+        can_plan = within_pass and not changed - {WORKERS, BATCH_SIZE}
+        plan = remaining_batches(self.loader, positions, rank, world) if can_plan else None
         if plan is not None:
             position.update(plan=plan, consumed=0, fingerprint=None, owned={})
         elif within_pass and position["consumed"]:
-            self.inexact.append("this loader cannot be shared out anew, so samples may be skipped or repeated")
+            position.update(plan=position["plan"] if can_plan else None, fingerprint=None)
+            self.inexact.append("samples of this epoch may be skipped or repeated")
         return position
 
+    def _changed_sizes(self, position: Position) -> set[str]:
+        before, now = position.get("sizes", {}), describe_sizes(self.loader)
+        changed = {name for name in before.keys() & now.keys() if before[name] != now[name]}
+        notes = position.get("last_round")
+        is_plain = type(getattr(self.loader, "dataset", None)) is TensorDataset
+        if is_plain or (notes and not any(note["draws"] or note["has_own_state"] for note in notes)):
+            changed.discard(WORKERS)  # any number of them loads the same batches
+        self.inexact += [f"the {name} has changed from {before[name]} to {now[name]}" for name in sorted(changed)]
+        return changed
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_iterator": iter(()), "_workers": None, "_last_batch": None}
+        return {**vars(self), "_iterator": iter(()), "_workers": None, "_noting": None, "_last_batch": None}
 
 
 def carried_over(old: list[Stream], new: list[Stream]) -> list[Stream]:

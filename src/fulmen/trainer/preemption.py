@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from fulmen.callbacks import ModelCheckpoint
+from fulmen.data.worker_signals import workers_shielded
 from fulmen.runtime.environments import SLURMEnvironment
 from fulmen.storage import files
 from fulmen.utilities.exceptions import SIGTERMException
@@ -52,7 +53,8 @@ def handling_signals(trainer: Trainer) -> Iterator[None]:
     for number in flags:
         signal.signal(number, handle)
     try:
-        yield
+        with workers_shielded(flags):
+            yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
