@@ -216,6 +216,17 @@ def without_profiler_range(iterator: Iterator[Any]) -> Iterator[Any]:
     return _WithoutRange(iterator) if is_stock else iterator
 
 
+@contextlib.contextmanager
+def outside_worker() -> Iterator[None]:
+    """Within the block, `get_worker_info` says that this is no DataLoader's worker."""
+    worker: Any = torch.utils.data._utils.worker
+    info, worker._worker_info = worker._worker_info, None
+    try:
+        yield
+    finally:
+        worker._worker_info = info
+
+
 def has_running_workers(loader: Any) -> bool:
     """Whether a DataLoader keeps persistent workers from an earlier pass."""
     return hasattr(getattr(loader, "_iterator", None), "_shutdown_workers")

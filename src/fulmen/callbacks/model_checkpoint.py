@@ -18,6 +18,7 @@ from torch import Tensor
 from fulmen.callbacks.early_stopping import describe_missing_monitor
 from fulmen.core.callback import Callback
 from fulmen.dialect import current_dialect
+from fulmen.runtime import frozen
 from fulmen.storage import files
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 from fulmen.utilities.overrides import ignores_batch
@@ -51,13 +52,20 @@ class Checkpoint(Callback):
         """Whether our own `on_train_batch_end` may save. One that a user wrote is always taken to."""
         return False
 
+    def _save_last_step(self, trainer: Trainer, epoch: int) -> None:
+        """Under `validate_at_end`, save the fit's last step if the schedule has not."""
+
+    def _trim(self, trainer: Trainer, checkpoint: dict[str, Any], path: Any) -> None:
+        """Take out of a finished checkpoint what this callback leaves out of its files."""
+
 
 class ModelCheckpoint(Checkpoint):
     """Saves after each epoch, or every `every_n_epochs`, `every_n_train_steps` or `train_time_interval`.
 
     It keeps the `save_top_k` best by `monitor`, or without one the newest; -1 keeps all. `filename` may hold logged
     names as format fields, such as "{epoch}-{val_loss:.2f}". `save_last` also keeps the newest as "last.ckpt", or
-    with "link" as a link.
+    with "link" as a link. With `restore_best`, the fit ends on the best checkpoint's weights. `save_trainable_only`
+    leaves out parameters that are frozen and unchanged.
     """
 
     CHECKPOINT_JOIN_CHAR = "-"
@@ -70,6 +78,8 @@ class ModelCheckpoint(Checkpoint):
     _defer_save_until_validation = False
     _last_checkpoint_saved = ""
     _owns_resumed_file = False
+    restore_best = save_trainable_only = False
+    _base: dict[str, Any] | None = None  # the fingerprints of the frozen weights, from before any training
     _folder_is_derived = False
 
     @_in_dialects_order
@@ -90,7 +100,13 @@ class ModelCheckpoint(Checkpoint):
         every_n_epochs: int | None = None,
         save_on_train_epoch_end: bool | None = None,
         enable_version_counter: bool = True,
+        *,
+        restore_best: bool = False,
+        save_trainable_only: bool = False,
     ) -> None:
+        if restore_best and (monitor is None or save_top_k == 0):
+            raise MisconfigurationException("restore_best=True needs a `monitor` to rank by, and a save_top_k but 0.")
+        self.restore_best, self.save_trainable_only = restore_best, save_trainable_only
         check_choice("mode", mode, ("min", "max"))
         _check_schedule(save_top_k, monitor, every_n_train_steps, every_n_epochs, train_time_interval)
         if save_last == "link" and dirpath and not files.is_local(dirpath):
@@ -130,6 +146,12 @@ class ModelCheckpoint(Checkpoint):
             self.dirpath, self._folder_is_derived = trainer.strategy.broadcast(_default_folder(trainer)), True
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.restore_best and sum(getattr(it, "restore_best", False) for it in trainer.checkpoint_callbacks) > 1:
+            raise MisconfigurationException(
+                "A fit can end on the weights of one checkpoint. Set restore_best only once."
+            )
+        if self.save_trainable_only and self._base is None:
+            self._base = frozen.fingerprints(pl_module)
         self._last_time_checked = time.monotonic()
 
     @ignores_batch
@@ -175,7 +197,7 @@ class ModelCheckpoint(Checkpoint):
         if self.monitor is None or not trainer.fit_loop.validates or self._should_save_on_train_epoch_end(trainer):
             return False
         from_training = {entry.name + fork for entry in epoch_loop.store.entries.values() for fork in ("", "_step")}
-        return self.monitor not in (*from_training, "step", "epoch") and epoch_loop._validation_is_scheduled()
+        return self.monitor not in (*from_training, "step", "epoch") and trainer.fit_loop.validation_follows()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._should_save_on_train_epoch_end(trainer):
@@ -199,6 +221,17 @@ class ModelCheckpoint(Checkpoint):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not (self._last_checkpoint_saved or trainer.dialect.always_rewrites_last):
             self._save_last_checkpoint(trainer, self._monitor_candidates(trainer))
+
+    def _save_last_step(self, trainer: Trainer, epoch: int) -> None:
+        is_switched_off = not (self._every_n_epochs or self._saves_after_batches())
+        if not is_switched_off and not self._should_skip_saving_checkpoint(trainer):
+            candidates = self._monitor_candidates(trainer) | {"epoch": torch.tensor(epoch)}
+            self._save_topk_checkpoint(trainer, candidates)
+            self._save_last_checkpoint(trainer, candidates)
+
+    def _trim(self, trainer: Trainer, checkpoint: dict[str, Any], path: Any) -> None:
+        if self._base is not None and path in (self._last_checkpoint_saved, self.last_model_path):
+            frozen.leave_out(checkpoint, trainer.lightning_module, self._base)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self.save_on_exception and not self._should_skip_saving_checkpoint(trainer):
@@ -405,10 +438,12 @@ class ModelCheckpoint(Checkpoint):
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in ("monitor", "best_model_path", "current_score", "dirpath")}
+        state |= {} if self._base is None else {frozen.KEY: self._base}
         return state | {name: getattr(self, name) for name in _RANKING} | {"best_k_models": dict(self.best_k_models)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.best_model_path = state_dict["best_model_path"]
+        self._base = state_dict.get(frozen.KEY) if self.save_trainable_only else None
         if state_dict.get("dirpath", self.dirpath) == self.dirpath:
             vars(self).update({name: state_dict[name] for name in _RANKING if name in state_dict})
             self.best_k_models = dict(self.best_k_models)

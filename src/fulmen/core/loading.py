@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fulmen.dialect import current_dialect
+from fulmen.runtime import frozen
 from fulmen.runtime.state import load_plain_state_dict
 from fulmen.storage import hparams_files, serialization, shards
 from fulmen.utilities.apply_func import move_data_to_device
@@ -112,6 +113,7 @@ def load_from_checkpoint(
         raise KeyError(f"{path} has no 'state_dict', so no Trainer wrote it. For bare weights use `load_state_dict`.")
     if is_overridden("configure_model", module):
         module.configure_model()
+    frozen.fill_in(checkpoint, module, path, module.strict_loading if strict is None else strict)
     module.on_load_checkpoint(checkpoint)
     if strict is not None and module._strict_loading not in (None, strict):
         raise ValueError(f"strict={strict} contradicts the module's `strict_loading`. Set only one of them.")

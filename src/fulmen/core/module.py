@@ -18,6 +18,7 @@ from fulmen.core.hooks import CheckpointHooks, DataHooks, Hooks19, ModelHooks
 from fulmen.core.hparams import HyperparametersMixin
 from fulmen.core.loading import class_only, load_from_checkpoint
 from fulmen.core.logging import LoggingMixin
+from fulmen.data.splitting import split_rows
 from fulmen.utilities.apply_func import apply_to_collection
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 from fulmen.utilities.overrides import default_hook, is_overridden
@@ -123,6 +124,10 @@ class LightningModule(  # type: ignore[misc]
             kwargs.pop("optimizer_idx", None)
             args = args[1:] if len(args) == 3 or "gradient_clip_val" in kwargs else args
         self.clip_gradients(optimizer, *args, **kwargs)
+
+    def split_batch(self, batch: Any, micro_batch_size: int) -> list[Any]:
+        """Under `Trainer(micro_batch_size=...)`: the parts of a batch, each of at most that many rows."""
+        return split_rows(batch, micro_batch_size)
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any, *args: Any) -> None:
         """Step a scheduler, with the monitored value if it has one."""

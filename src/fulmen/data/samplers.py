@@ -193,6 +193,8 @@ def epoch_samplers(loader: Any) -> list[Any]:
     """The loader's samplers that want to be told the epoch."""
     batch_sampler = getattr(loader, "batch_sampler", None)
     candidates = (getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None), batch_sampler)
+    streams = (loader, getattr(loader, "dataset", None))
+    candidates += tuple(it for it in streams if getattr(type(it), "_shuffles_by_epoch", False))  # type: ignore[assignment]
     return list({id(it): it for it in candidates if callable(getattr(it, "set_epoch", None))}.values())
 
 

@@ -51,6 +51,8 @@ def _position_to_2(old: dict[str, Any]) -> dict[str, Any]:
             "collected": old["listener"],
         },
         "gradients": old["gradients"],
+        "loss_weights": None,
+        "micro_batch_size": None,
         "switches": {
             "accumulate_grad_batches": settings.get("accumulate", {}).get(""),
             "training": settings.get("training", {}),

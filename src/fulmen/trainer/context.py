@@ -49,6 +49,11 @@ class Options:
     use_distributed_sampler: bool = True
     pad_evaluation: bool | None = None
     replay_data: bool = True
+    weighted_loss: bool = False
+    micro_batch_size: int | str | None = None
+    activation_checkpointing: Any = None
+    shard_iterables: bool = False
+    validate_at_end: bool = False
     validation_seconds: float | None = None  # `val_check_interval`, if that is a time
     train_loaders_mode: str = "max_size_cycle"
     flags_of_19: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -65,6 +70,8 @@ class RunContext:
         self.reports = Reports(strategy)
         self.ckpt_path: Any = None  # of the checkpoint that the latest run restored
         self.is_filler_step = False
+        # The rows in a part of a batch. Under "auto" it is None, for no splitting, until memory has run out.
+        self.micro_batch_size: Any = None if options.micro_batch_size == "auto" else options.micro_batch_size
         self.notices: set[str] = set()  # the topics of warnings that are given only once
 
     def connect(self, module: Any) -> None:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from fulmen.dialect import current_dialect
+from fulmen.runtime.recompute import check_policy
 from fulmen.trainer.checks import FLAGS_OF_19
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice, did_you_mean
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
@@ -154,6 +155,11 @@ def _check_numbers(flags: dict[str, Any]) -> None:
     check_choice("deterministic", flags["deterministic"], (None, True, False, "warn"))
     if not isinstance(flags["compile"], (bool, Mapping)):
         raise TypeError(f"compile={flags['compile']!r} must be True, False or a dict of `torch.compile` options.")
+    for name in ("weighted_loss", "shard_iterables", "validate_at_end"):
+        check_choice(name, flags[name], (True, False))
+    if (size := flags["micro_batch_size"]) not in (None, "auto") and (type(size) is not int or size < 1):
+        raise MisconfigurationException(f"micro_batch_size={size!r} must be a number of rows, at least 1, or 'auto'.")
+    check_policy("activation_checkpointing", flags["activation_checkpointing"])
     if flags["model_registry"]:
         raise MisconfigurationException(
             "model_registry uploads to Lightning AI's hosted service, which fulmen does not use. Give"

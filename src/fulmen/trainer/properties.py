@@ -80,6 +80,7 @@ class TrainerProperties:
 
     dialect = view_of("_context.dialect", "Which version of Lightning this Trainer behaves as.", writable=True)
     progress = view_of("_context.progress", "The counters of the fit.", writable=True)
+    micro_batch_size = view_of("_context.micro_batch_size", "The rows in a part of a batch; None if it is not split.")
     is_filler_step = view_of("_context.is_filler_step", "Whether this batch is a repeat that must not count.", True)
     accelerator = view_of("_context.strategy.accelerator", "The kind of hardware.")
     precision_plugin = view_of("_context.strategy.precision_plugin", "The precision plugin.")

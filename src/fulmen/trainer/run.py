@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fulmen.profilers.profiler import PassThroughProfiler
+from fulmen.runtime.recompute import recomputing
 from fulmen.trainer import preemption, spawned
 from fulmen.trainer.checks import check_module, signs_of_19
 from fulmen.trainer.context import RunContext
@@ -19,7 +20,9 @@ from fulmen.trainer.defaults import with_module_callbacks
 from fulmen.trainer.hyperparameters import drop_unpicklable_hyperparameters, log_hyperparameters
 from fulmen.trainer.profiling import profiled
 from fulmen.trainer.resuming import checkpoints, locate
+from fulmen.trainer.resuming.best import restore_best_weights
 from fulmen.trainer.states import RunningStage, TrainerFn, TrainerStatus
+from fulmen.trainer.step.combinations import check_combinations
 from fulmen.utilities.exceptions import SIGTERMException, TunerExit
 from fulmen.utilities.overrides import is_overridden
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
@@ -90,6 +93,7 @@ def run(trainer: Trainer, request: Request) -> Any:
                 _check_sanity(trainer, context)
                 with _training(context):
                     trainer.fit_loop.run()
+                restore_best_weights(trainer, request.weights_only)
             results = None if fitting else trainer._active_loop.run()
             _release(trainer, context)
             if fitting:
@@ -119,6 +123,7 @@ def _set_up(trainer: Trainer, request: Request, stack: contextlib.ExitStack) -> 
     trainer.callbacks = with_module_callbacks(trainer.callbacks, hooks.on_module("configure_callbacks"))
     check_module(trainer, stage.value)
     if stage is TrainerFn.FITTING:
+        check_combinations(context)
         _settle_limits(trainer)
     if (signs := signs_of_19(trainer)) or dialect.old_hooks or context.options.flags_of_19:
         from fulmen.legacy.engage import engage
@@ -165,6 +170,8 @@ def _set_up(trainer: Trainer, request: Request, stack: contextlib.ExitStack) -> 
                 hooks.on_module(name)
     checkpoint = restore() if not early and not late else checkpoint
     strategy.setup(trainer)
+    if context.options.activation_checkpointing and stage is TrainerFn.FITTING:
+        stack.enter_context(recomputing(module, context.options.activation_checkpointing))
     if request.compiler is not None:
         stack.enter_context(_compiled(module, request.compiler))
     return restore() if late else checkpoint

@@ -51,9 +51,10 @@ _PLAIN_FLAGS = (
 class Trainer(TrainerProperties, Members19, ArgparseMethods):
     """Runs a `LightningModule`: `fit`, `validate`, `test` and `predict`.
 
-    It takes Lightning's flags, which docs/trainer.md describes, and three of its own. `compile` is True or a dict of
+    It takes Lightning's flags, which docs/trainer.md describes, and some of its own. `compile` is True or a dict of
     `torch.compile` options. `pad_evaluation` repeats samples so that all ranks evaluate equally many. With
-    `replay_data=False`, resuming does not read through a stream to reach its position.
+    `replay_data=False`, resuming does not read through a stream to reach its position. docs/large-models.md describes
+    `weighted_loss`, `micro_batch_size`, `activation_checkpointing`, `shard_iterables` and `validate_at_end`.
     """
 
     # Flags that keep their names as attributes, and may be changed between runs.
@@ -119,6 +120,11 @@ class Trainer(TrainerProperties, Members19, ArgparseMethods):
         compile: bool | dict[str, Any] = False,
         pad_evaluation: bool | None = None,
         replay_data: bool = True,
+        weighted_loss: bool = False,
+        micro_batch_size: int | Literal["auto"] | None = None,
+        activation_checkpointing: Any = None,
+        shard_iterables: bool = False,
+        validate_at_end: bool = False,
     ) -> None:
         flags = resolve_flags({name: value for name, value in locals().items() if name != "self"})
         vars(self).update({name: flags[name] for name in _PLAIN_FLAGS})
@@ -128,6 +134,11 @@ class Trainer(TrainerProperties, Members19, ArgparseMethods):
             use_distributed_sampler=use_distributed_sampler,
             pad_evaluation=pad_evaluation,
             replay_data=replay_data,
+            weighted_loss=weighted_loss,
+            micro_batch_size=micro_batch_size,
+            activation_checkpointing=activation_checkpointing,
+            shard_iterables=shard_iterables,
+            validate_at_end=validate_at_end,
             validation_seconds=flags["validation_seconds"],
         )
         runtime = resolve(accelerator, strategy, devices, num_nodes, precision, plugins, sync_batchnorm)

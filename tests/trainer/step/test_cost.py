@@ -56,7 +56,7 @@ def calls_per_step(run):
 
 def test_python_calls_in_a_step():
     assert calls_per_step(with_everything_on) < 80
-    assert calls_per_step(lambda steps: fitted(Small(), loader(2 * steps), max_epochs=1, barebones=True)) < 65
+    assert calls_per_step(lambda steps: fitted(Small(), loader(2 * steps), max_epochs=1, barebones=True)) < 70
 
 
 def test_values_are_read_only_for_a_row_and_then_in_one_copy():

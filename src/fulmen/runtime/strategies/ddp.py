@@ -83,6 +83,11 @@ class DDPStrategy(ProcessGroupStrategy):
         return any(hasattr(optimizer, "consolidate_state_dict") for optimizer in self.optimizers)
 
     @property
+    def communicates_in_forward(self) -> bool:
+        """Whether batch norm is synced, or a static graph has DDP exchange gradients in every pass."""
+        return self.world_size > 1 and (self._layer_sync is not None or bool(self._ddp_kwargs.get("static_graph")))
+
+    @property
     def _wrapper(self) -> Any:
         """The Trainer's `DistributedDataParallel`, while it fits."""
         model = _torch.uncompiled(self._model)
@@ -220,6 +225,7 @@ class DDPStrategy(ProcessGroupStrategy):
     def sync_gradients(self) -> None:
         if self._wrapper is None or self.world_size == 1:
             return
+        self._wrapper.require_forward_param_sync = True  # as after DDP's own exchange: buffers are due next
         parameters = list(self._wrapper.parameters())
         present = self.exchange([parameter.grad is not None for parameter in parameters], "sync_gradients()")
         for parameter, on_ranks in zip(parameters, zip(*present, strict=True), strict=True):

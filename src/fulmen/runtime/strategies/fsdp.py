@@ -1,6 +1,5 @@
 """Fully sharded data parallelism, on PyTorch's `fully_shard`."""
 
-import functools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -12,10 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
 
-from fulmen._torch import is_dtensor, modules_picked_by
+from fulmen._torch import is_dtensor
 from fulmen.runtime.accelerators import Accelerator
 from fulmen.runtime.environments import ClusterEnvironment
 from fulmen.runtime.precision import Precision
+from fulmen.runtime.recompute import has_forward, recompute, select_modules
 from fulmen.runtime.strategies.parallel import DEFAULT_TIMEOUT
 from fulmen.runtime.strategies.sharded import ShardedStrategy, fsdp_units, materialise, own_tensors
 from fulmen.storage.checkpoint_io import CheckpointIO
@@ -28,40 +28,9 @@ _BUILT_IN = ("use_orig_params", "limit_all_gathers", "backward_prefetch", "forwa
 _OPTIONS = ("reshard_after_forward", "shard_placement_fn", "mp_policy", "offload_policy", "ignored_params")
 
 
-def select_modules(root: Module, policy: Any) -> list[Module]:
-    """The submodules that a set of classes, or one of torch's wrap policies, picks. Children come before parents."""
-    if (picked := modules_picked_by(policy, root)) is not None:
-        policy = lambda module, recurse, **_: recurse or module in picked  # noqa: E731
-    elif isinstance(policy, type) or (policy and not callable(policy)):
-        classes = (policy,) if isinstance(policy, type) else tuple(policy)
-        policy = lambda module, recurse, **_: recurse or isinstance(module, classes)  # noqa: E731
-    chosen: dict[Module, None] = {}
-
-    def visit(module: Module) -> int:
-        """Returns how many of the module's parameters are inside chosen modules."""
-        size = sum(parameter.numel() for parameter in module.parameters())
-        if not policy(module=module, recurse=True, nonwrapped_numel=size):
-            return 0
-        taken = sum(map(visit, module.children()))
-        if module is root or not _has_forward(module):
-            return taken
-        if not policy(module=module, recurse=False, nonwrapped_numel=size - taken):
-            return taken
-        chosen[module] = None
-        return size
-
-    if policy:
-        visit(root)
-    return list(chosen)
-
-
-def _has_forward(module: Module) -> bool:
-    return type(module).forward is not Module.forward
-
-
 def _outermost_callables(module: Module) -> Iterator[Module]:
     for child in module.children():
-        yield from [child] if _has_forward(child) else _outermost_callables(child)
+        yield from [child] if has_forward(child) else _outermost_callables(child)
 
 
 def _uses(module: Module) -> Counter[int]:
@@ -147,10 +116,8 @@ class FSDPStrategy(ShardedStrategy):
             self._device_mesh = init_device_mesh(self.root_device.type, tuple(shape), mesh_dim_names=names)
 
     def setup_module(self, module: Module) -> Module:
-        from torch.utils.checkpoint import checkpoint
-
         for part in select_modules(module, self._recompute_policy):
-            part.forward = functools.partial(checkpoint, part.forward, use_reentrant=False)
+            recompute(part)
         # Under manual optimization the backward passes happen inside the step, which therefore cannot be a forward.
         by_parts = not self.precision_plugin.for_fabric and not getattr(module, "automatic_optimization", True)
         outermost = [part for part in _outermost_callables(module) if _uses(part)] if by_parts else [module]

@@ -57,7 +57,7 @@ def fsdp_units(module: Module) -> list[Any]:
 class ShardedStrategy(ProcessGroupStrategy):
     """Parameters are DTensors. A checkpoint is one ordinary file or a folder of shards, and either loads anywhere."""
 
-    is_sharded = True
+    is_sharded = communicates_in_forward = True
     restore_checkpoint_after_setup = True
     allows_inference_mode = False
     _saves_shards = False

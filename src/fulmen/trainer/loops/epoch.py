@@ -32,6 +32,7 @@ class TrainingEpochLoop(Loop):
     """`trainer.fit_loop.epoch_loop`. Its `advance` trains on one batch."""
 
     validated_at = 0.0  # on the monotonic clock
+    validated_after = -1  # how many batches the fit had trained on then
     _step_method: Any = None  # the `training_step` whose signature was last looked at
     _iterator: StepIterator | None = None  # for a step that fetches its own batches
     _agreement: TrainingAgreement | None = None
@@ -219,10 +220,19 @@ class TrainingEpochLoop(Loop):
         self.val_loop.run()
         self._back_to_training()
 
+    def validate_counted_batch(self) -> None:
+        """Validate after a batch that seemed to need no validation when it ended."""
+        # Validation normally runs before `logger_step` is raised for the batch. Lower it meanwhile, so that the metrics
+        # are logged at the usual step.
+        progress, counted = self.progress, int(self.train_step.window.ends)
+        progress.phase, progress.logger_step = VALIDATION, progress.logger_step - counted
+        self._validate()
+        progress.phase, progress.logger_step = BATCH, progress.logger_step + counted
+
     def _back_to_training(self) -> None:
         self.trainer.state.stage = RunningStage.TRAINING
         self.context.log_to(self.store)
-        self.validated_at = time.monotonic()
+        self.validated_at, self.validated_after = time.monotonic(), self.progress.total_batches
 
     # Epochs that end early
 
@@ -248,11 +258,7 @@ class TrainingEpochLoop(Loop):
             progress.logger_step += 1
         train_step.step_schedulers("epoch", plateau=False)
         if self._validates_once_an_epoch() and self._should_check_val_epoch():
-            # Validation normally runs before `logger_step` is raised for the batch. Lower it meanwhile, so that the
-            # metrics are logged at the usual step.
-            progress.phase, progress.logger_step = VALIDATION, progress.logger_step - 1
-            self._validate()
-            progress.logger_step += 1
+            self.validate_counted_batch()
 
     # Resuming
 

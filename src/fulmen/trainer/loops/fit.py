@@ -13,6 +13,7 @@ from fulmen.metrics.reports import Reports
 from fulmen.metrics.store import MetricStore
 from fulmen.trainer import preemption
 from fulmen.trainer.flags import check_maximum
+from fulmen.trainer.loops import last_step
 from fulmen.trainer.loops.base import Loop, view_of
 from fulmen.trainer.loops.epoch import TrainingEpochLoop
 from fulmen.trainer.loops.switches import Switches
@@ -71,6 +72,7 @@ class FitLoop(Loop):
         if resuming is not None:
             resuming.enter()
             self._cover_new_groups()
+        batches_before = self.progress.total_batches - (self.progress.phase != EPOCH_START)
         while self.progress.phase != EPOCH_START or not self.done:
             try:
                 self.on_advance_start()
@@ -79,6 +81,8 @@ class FitLoop(Loop):
             except StopIteration:
                 break
         self.note_stop()
+        if self.context.options.validate_at_end and self.progress.total_batches > batches_before:
+            last_step.finish_last_step(self)
         self.is_training = False
         self.on_run_end()
         self._tell_why_done()
@@ -118,6 +122,10 @@ class FitLoop(Loop):
         if self.progress.phase != EPOCH_END:
             assert self.data.feed is not None
             self.epoch_loop.run(self.data.feed)
+            if self.context.options.validate_at_end and last_step.is_last_step(self):
+                last_step.validate_last_step(self)
+        else:  # resumed in the epoch's closing hooks, and so after any such validation
+            self.epoch_loop.validated_after = self.progress.total_batches
 
     def on_advance_end(self) -> None:
         """Call the hooks that end an epoch, step the plateau schedulers, and log the epoch's metrics."""
@@ -162,6 +170,11 @@ class FitLoop(Loop):
         """Call `on_train_end`."""
         self.context.hooks.on_all("on_train_end")
         self.context.hooks.on(self.trainer.strategy, "on_train_end")
+
+    def validation_follows(self) -> bool:
+        """Whether the latest batch will be validated before another is trained on."""
+        is_last = self.context.options.validate_at_end and last_step.is_last_step(self)
+        return self.validates and (is_last or self.epoch_loop._validation_is_scheduled())
 
     def note_stop(self) -> None:
         """Keep the position at which training stops, for checkpoints that are saved after it."""

@@ -14,6 +14,7 @@ from fulmen.data.combined import CombinedLoader
 from fulmen.data.feed import Feed
 from fulmen.data.samplers import count_batches, distribute, index_sampler, is_map_loader, without_shuffling
 from fulmen.data.sizes import sized_len
+from fulmen.data.stream_shares import share_stream
 from fulmen.dialect import Dialect
 from fulmen.trainer.context import RunContext
 from fulmen.utilities.overrides import is_overridden, positional_names
@@ -76,6 +77,9 @@ class DataSource:
             loader, kwargs = without_shuffling(loader), kwargs and {**kwargs, "shuffle": False}
         elif stage != "train" and is_map_loader(loader) and isinstance(index_sampler(loader), RandomSampler):
             rank_zero_warn(f"The {stage} loader shuffles, which evaluation rarely wants.", category=PossibleUserWarning)
+        if options.shard_iterables:
+            ranks = strategy.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+            loader = share_stream(loader, ranks["rank"], ranks["num_replicas"])
         if stage == "train":
             mode = "train"
         elif cycles and is_map_loader(loader) and (sized_len(loader.dataset) or math.inf) < strategy.world_size:

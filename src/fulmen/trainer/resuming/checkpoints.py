@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from fulmen.callbacks import Checkpoint, EarlyStopping
 from fulmen.core.hparams import HyperparametersMixin
-from fulmen.runtime import buckets
+from fulmen.runtime import buckets, frozen
 from fulmen.storage.migrations import FORMAT_VERSION, upgraded
 from fulmen.trainer.progress import BATCH_END, EPOCH_END, EPOCH_START
 from fulmen.trainer.resuming import resume
@@ -49,6 +49,8 @@ def save(trainer: Trainer, path: Any, weights_only: bool, storage_options: Any) 
         warnings.warn(problem, stacklevel=3)  # a second error would hide the one that ended the run
         return
     checkpoint = dump(trainer, weights_only, positions or [position])
+    for saver in trainer.checkpoint_callbacks:
+        saver._trim(trainer, checkpoint, path)
     strategy.save_checkpoint(checkpoint, path, storage_options=storage_options)
     if positions is not None and not trainer.interrupted:
         strategy.barrier("Trainer.save_checkpoint")
@@ -158,6 +160,7 @@ def restore_modules(trainer: Trainer, checkpoint: dict[str, Any], parts: frozens
     if "weights" in parts:
         if "state_dict" not in checkpoint:
             raise KeyError(f"{trainer.ckpt_path} has no 'state_dict', so no Trainer wrote it. Use `load_state_dict`.")
+        frozen.fill_in(checkpoint, module, trainer.ckpt_path, module.strict_loading)
         hooks.on_module("on_load_checkpoint", checkpoint)
         trainer.strategy.load_model_state_dict(checkpoint, strict=module.strict_loading)
     if "data" in parts and datamodule is not None and type(datamodule).__qualname__ in checkpoint:

@@ -39,7 +39,7 @@ def capture(fit_loop: FitLoop, stopping: bool = False) -> dict[str, Any]:
         "finished_with_seed": torch.initial_seed() if is_finished else None,
         "data": fit_loop.data.state_dict(refetch=(redoes_step or hooks_need_batch) and epoch_loop.fetches_batches),
         "epoch": epoch_loop.position(with_outputs=hooks_need_batch),
-        "gradients": epoch_loop.train_step.window.state_dict(progress),
+        **epoch_loop.train_step.state_dict(progress),
         "switches": fit_loop.switches.state_dict(val_loop.modes_before),
         "metric_objects": host_copy(metric_states(context.hooks.module, snapshot.metric_updates)),
         "reports": context.reports.state_dict(),

@@ -123,7 +123,7 @@ class ExactResume(Resume):
             epoch_loop.held, inexact = loop.data.load_state_dict([it["data"] for it in self.ranks], self.mid_epoch)
             self.inexact += inexact
         self._restore_metrics()
-        self.inexact += epoch_loop.train_step.window.load_state_dict([it["gradients"] for it in self.ranks])
+        self.inexact += epoch_loop.train_step.load_state_dict(self.ranks)
         self.context.hooks.unfinished = state["waiting"]
         if strategy.global_rank < len(self.ranks):
             set_rng_state(state["random"])

@@ -14,10 +14,12 @@ from fulmen._torch import step_with, zero_grad
 from fulmen.core.optimizer import LightningOptimizer, LRSchedulerConfig, parse_optimizers
 from fulmen.metrics.sync import note_skipped_step
 from fulmen.trainer.context import RunContext
-from fulmen.trainer.progress import ProgressView
+from fulmen.trainer.progress import Progress, ProgressView
 from fulmen.trainer.step.accumulation import Accumulation
+from fulmen.trainer.step.micro_batches import MicroBatches
 from fulmen.trainer.step.outputs import manual_outputs, split_loss
 from fulmen.trainer.step.schedulers import step_schedulers
+from fulmen.trainer.step.weighted_loss import WeightedLoss
 from fulmen.utilities.exceptions import MisconfigurationException
 
 _CLOSURE_NOT_CALLED = (
@@ -43,7 +45,11 @@ class TrainStep:
         self.stages: list[Callable[[Any], None]] = [self.unscale, self.announce_step, self.clip]
         self.skips_backward = False  # for an epoch that only renews the statistics of batch norm layers
         self.frequencies: list[int] = []  # 1.9's: for how many batches in turn each optimizer is active
-        self._outputs: dict[str, Any] | None = None
+        self.outputs: dict[str, Any] | None = None  # of the latest call of `add_gradients`
+        self.weighted_loss = WeightedLoss(context) if context.options.weighted_loss else None
+        self.micro_batches = MicroBatches(self) if context.options.micro_batch_size is not None else None
+        if self.weighted_loss is not None:
+            self.stages.insert(self.stages.index(self.announce_step), self.weighted_loss.normalise)
         self._unwrapped: list[Any] = []
         self._wrapped: list[LightningOptimizer] = []
 
@@ -57,13 +63,13 @@ class TrainStep:
             return manual_outputs(output if self.adapt_output is None else self.adapt_output(output))
 
         optimizer = self.wrapped()[index]
-        closure = partial(self.add_gradients, optimizer._optimizer, arguments)
+        closure = partial((self.micro_batches or self).add_gradients, optimizer._optimizer, arguments)
         if window.ends or strategy.handles_gradient_accumulation:
             self.update(optimizer, closure)
         else:
             with strategy.block_backward_sync():  # ranks exchange gradients only in a window's last batch
                 closure()
-        outputs, self._outputs = self._outputs, None
+        outputs, self.outputs = self.outputs, None
         if outputs is None:
             raise MisconfigurationException(_CLOSURE_NOT_CALLED)
         return outputs
@@ -113,7 +119,7 @@ class TrainStep:
             output = self.adapt_output(output)
 
         loss, outputs = (output, {}) if type(output) is Tensor else split_loss(output)
-        self._outputs, detached = outputs, None
+        self.outputs, detached = outputs, None
         if loss is not None:
             loss = loss if window.size == 1 else loss / window.size
             outputs["loss"] = detached = loss.detach()
@@ -121,6 +127,10 @@ class TrainStep:
             return detached
         if window.begins:
             self.clear_gradients(optimizer)
+        if self.weighted_loss is not None:
+            loss = self.weighted_loss.weigh(window, loss, outputs)
+        elif loss is not None and window.share != 1:
+            loss = loss * window.share
         if loss is None:
             strategy.backward_without_loss()
             note_skipped_step(context.reports.store)
@@ -178,6 +188,11 @@ class TrainStep:
         """The strategy calls this once the parameters are where they will stay."""
         hooks = self.context.hooks
         optimizers, configs, self.frequencies = parse_optimizers(hooks.on_module("configure_optimizers"), hooks.module)
+        if len(optimizers) > 1 and (self.weighted_loss or self.micro_batches):
+            raise MisconfigurationException(
+                f"weighted_loss and micro_batch_size work with one optimizer, and there are {len(optimizers)}."
+                " Use one with several parameter groups."
+            )
         if len(optimizers) > 1 and hooks.module.automatic_optimization and not self.takes_several:
             raise RuntimeError(
                 f"`configure_optimizers` returned {len(optimizers)} optimizers. Set `self.automatic_optimization ="
@@ -208,6 +223,30 @@ class TrainStep:
         if interval != "step" or self.window.ends:
             step_schedulers(self.context, self.context.strategy.lr_scheduler_configs, interval, plateau)
 
+    # Resuming
+
+    def state_dict(self, progress: Progress) -> dict[str, Any]:
+        """This rank's entries in a position."""
+        return {
+            "gradients": self.window.state_dict(progress),
+            "loss_weights": self.weighted_loss and self.weighted_loss.state_dict(),
+            "micro_batch_size": self.context.micro_batch_size if self.micro_batches else None,
+        }
+
+    def load_state_dict(self, ranks: list[dict[str, Any]]) -> list[str]:
+        """Restore from every rank's position. Returns the reasons, if any, why that is not exact."""
+        context, mine = self.context, ranks[self.context.strategy.global_rank % len(ranks)]
+        inexact = self.window.load_state_dict([it["gradients"] for it in ranks])
+        if mine["gradients"] and (mine["loss_weights"] is None) != (self.weighted_loss is None):
+            inexact.append("weighted_loss was changed in the middle of an accumulation window")
+        elif mine["gradients"] and self.weighted_loss is not None:
+            self.weighted_loss.load_state_dict([it["loss_weights"] for it in ranks])
+        if context.options.micro_batch_size == "auto":
+            context.micro_batch_size = mine["micro_batch_size"]
+        elif mine["micro_batch_size"] != context.micro_batch_size:
+            inexact.append(f"micro_batch_size was {mine['micro_batch_size']}, and is {context.micro_batch_size}")
+        return inexact
+
     # Lightning's two paths to the step count, which programs assign to
 
     @property
@@ -219,7 +258,7 @@ class TrainStep:
         return SimpleNamespace(optimizer=SimpleNamespace(step=self.optim_step_progress))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_outputs": None, "_unwrapped": [], "_wrapped": []}
+        return {**vars(self), "outputs": None, "_unwrapped": [], "_wrapped": []}
 
 
 def _no_more_gradients() -> None:

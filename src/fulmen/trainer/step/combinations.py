@@ -1,0 +1,40 @@
+"""Settings that cannot work together, which are refused before training starts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fulmen.trainer.context import RunContext
+from fulmen.utilities.exceptions import MisconfigurationException
+from fulmen.utilities.overrides import positional_names
+
+
+def check_combinations(context: RunContext) -> None:
+    options = context.options
+    for name, value in (("weighted_loss", options.weighted_loss), ("micro_batch_size", options.micro_batch_size)):
+        if value and (obstacle := next(_obstacles(context, name, value), None)):
+            raise MisconfigurationException(f"{name}={value!r} does not work with {obstacle}.")
+    if options.activation_checkpointing and getattr(context.strategy, "strategy_name", None) == "dp":
+        raise MisconfigurationException("activation_checkpointing does not work with strategy='dp'. Use 'ddp'.")
+
+
+def _obstacles(context: RunContext, name: str, value: object) -> Iterator[str]:
+    module, strategy = context.hooks.module, context.strategy
+    kind = type(strategy).__name__
+    if not module.automatic_optimization:
+        yield "manual optimization. Leave it out, or let the Trainer step the optimizer"
+    if module.truncated_bptt_steps:
+        yield "`truncated_bptt_steps`. Leave one of the two out"
+    if strategy.handles_gradient_accumulation or getattr(strategy, "strategy_name", None) == "dp":
+        yield f"{kind}, which puts the gradients together by itself. Use strategy='ddp' or 'fsdp'"
+    if name == "micro_batch_size" and "dataloader_iter" in positional_names(module.training_step):
+        yield "a `training_step` that fetches from `dataloader_iter`. Let it take a batch"
+    if value == "auto" and strategy.communicates_in_forward:
+        yield (
+            f"{kind} when parameters are sharded, batch norm is synced or the graph is static: a rank that ran out of"
+            " memory would leave the others waiting. Give a number of rows"
+        )
+    if value == "auto" and getattr(strategy, "_ddp_comm_hook", None) is not None:
+        yield "a `ddp_comm_hook`, as gradients are then exchanged outside DDP. Give a number of rows"
+    if value == "auto" and strategy.root_device.type == "xla":
+        yield "TPUs, where memory runs out only once a whole step is compiled. Give a number of rows"

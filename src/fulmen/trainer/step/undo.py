@@ -1,0 +1,38 @@
+"""Taking back what a step has changed, so that it can be run again."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from fulmen.metrics.objects import metric_objects, metric_state, set_metric_state
+from fulmen.utilities.seed import rng_state, set_rng_state
+
+
+def _copy(value: Any) -> Any:
+    """A metric's state is updated in place if it is a tensor, and appended to if it is a list."""
+    if isinstance(value, dict):
+        return {key: _copy(item) for key, item in value.items()}
+    return value.detach().clone() if isinstance(value, Tensor) else list(value) if isinstance(value, list) else value
+
+
+class BeforeStep:
+    """A copy of the random state, a module's buffers and metric objects, and with `gradients`, those too."""
+
+    def __init__(self, module: Any, gradients: bool) -> None:
+        self.module, self.random = module, rng_state()
+        self.buffers = {name: buffer.detach().clone() for name, buffer in module.named_buffers()}
+        self.metrics = [(metric, _copy(metric_state(metric))) for metric in metric_objects(module).values()]
+        self.gradients = {it: it.grad.clone() for it in module.parameters() if gradients and it.grad is not None}
+
+    def restore(self, gradients: bool = True) -> None:
+        """Go back to the copy. With `gradients`, those that it does not hold are cleared."""
+        set_rng_state(self.random)
+        for name, buffer in self.module.named_buffers():
+            if name in self.buffers and buffer.shape == self.buffers[name].shape:
+                buffer.detach().copy_(self.buffers[name])
+        for metric, state in self.metrics:
+            set_metric_state(metric, _copy(state))
+        for parameter in self.module.parameters() if gradients else ():
+            parameter.grad = self.gradients[parameter].clone() if parameter in self.gradients else None

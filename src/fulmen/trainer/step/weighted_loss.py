@@ -1,0 +1,81 @@
+"""`weighted_loss=True`: each update equals that of one big batch, however tokens are spread over steps and ranks."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fulmen._torch import is_dtensor
+from fulmen.storage.values import host_copy
+from fulmen.trainer.context import RunContext
+from fulmen.trainer.step.accumulation import Accumulation
+from fulmen.utilities.exceptions import MisconfigurationException
+
+
+def loss_weight(outputs: dict[str, Any], device: torch.device) -> Tensor:
+    """The "loss_weight" among a step's outputs, as a scalar on the device. Getting it never waits for that device."""
+    weight = outputs.get("loss_weight")
+    if isinstance(weight, Tensor) and weight.numel() == 1 and not weight.is_cpu:
+        return weight.detach().reshape(()).to(device, torch.float32)
+    number = weight.item() if isinstance(weight, Tensor) and weight.numel() == 1 else weight
+    if not isinstance(number, numbers.Real) or not float(number) >= 0:
+        raise MisconfigurationException(
+            f"With weighted_loss=True, `training_step` must return {{'loss': mean, 'loss_weight': count}}, where the"
+            f" count is one number, at least 0, of the items that the mean is over. Its 'loss_weight' was {weight!r}."
+        )
+    return torch.full((), float(number), dtype=torch.float32, device=device)
+
+
+class WeightedLoss:
+    """Multiplies each loss by its weight, and divides the finished gradients by the sum of all ranks' weights."""
+
+    def __init__(self, context: RunContext) -> None:
+        self.context = context
+        self.total: Tensor | None = None  # the sum of what this rank's losses in the window were multiplied by
+        self.unit: Tensor | None = None
+
+    def weigh(self, window: Accumulation, loss: Tensor | None, outputs: dict[str, Any]) -> Tensor | None:
+        """What to differentiate in place of `loss`, which has been divided by the window's size already."""
+        strategy = self.context.strategy
+        weight = loss_weight({"loss_weight": 0} if loss is None or not window.share else outputs, strategy.root_device)
+        if self.unit is None:
+            # Counts in the thousands would overflow float16 gradients, so they are measured in a unit of about their
+            # own size. It is a power of two, which changes no rounding, and is the same on all ranks.
+            self.unit = strategy.reduce(weight.clamp(min=1), reduce_op="mean").log2().ceil().exp2()
+        factor = weight / self.unit
+        before = 0 if window.begins or self.total is None else self.total
+        self.total = before + factor.to(_widest(factor)) / window.size
+        return None if loss is None else loss * factor.to(loss.device)
+
+    def normalise(self, optimizer: Any) -> None:
+        """A stage of the step. The strategy has averaged the gradients over the ranks, so this averages the total."""
+        if self.total is None:
+            return
+        strategy = self.context.strategy
+        total, self.total = strategy.reduce(self.total.clone(), reduce_op="mean"), None
+        factor = torch.where(total > 0, 1 / total, 0)
+        on_device = {factor.device: factor}
+        for parameter in strategy.precision_plugin.main_params(optimizer):
+            if (gradient := parameter.grad) is not None:
+                gradient = gradient.to_local() if is_dtensor(gradient) else gradient  # type: ignore[attr-defined]
+                if gradient.device not in on_device:
+                    on_device[gradient.device] = factor.to(gradient.device)
+                gradient.detach().mul_(on_device[gradient.device])
+
+    def state_dict(self) -> dict[str, Any]:
+        return host_copy({"total": self.total, "unit": self.unit})
+
+    def load_state_dict(self, ranks: list[dict[str, Any]]) -> None:
+        """Restore from every rank's `state_dict`. On another number of ranks, totals are averaged as gradients are."""
+        strategy = self.context.strategy
+        mine = [ranks[strategy.global_rank]] if len(ranks) == strategy.world_size else ranks
+        totals, unit = [it["total"] for it in mine if it["total"] is not None], mine[0]["unit"]
+        self.total = torch.stack(totals).mean().to(strategy.root_device) if totals else None
+        self.unit = None if unit is None else unit.to(strategy.root_device)
+
+
+def _widest(tensor: Tensor) -> torch.dtype:
+    return torch.float32 if tensor.device.type in ("mps", "xla") else torch.float64
