@@ -7,9 +7,27 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from fulmen._moved import serve_old_paths
+from fulmen.compat import finder
 
 if TYPE_CHECKING:
-    from fulmen import accelerators, callbacks, loggers, plugins, profilers, strategies, tuner, utilities
+    from fulmen import (  # noqa: F401
+        accelerators,
+        callbacks,
+        cli,
+        core,
+        data,
+        demos,
+        fabric,
+        loggers,
+        loops,
+        plugins,
+        profilers,
+        pytorch,
+        strategies,
+        trainer,
+        tuner,
+        utilities,
+    )
     from fulmen.compat import alias
     from fulmen.core.callback import Callback
     from fulmen.core.datamodule import LightningDataModule
@@ -46,12 +64,15 @@ _HOMES = {
     "alias": "compat",
     "seed_everything": "utilities.seed",
 }
-_SUBMODULES = {*__all__, "cli", "core", "data", "demos", "fabric", "pytorch", "trainer"} - set(_HOMES)
+_SUBMODULES = {*__all__, "cli", "core", "data", "demos", "fabric", "loops", "overrides", "pytorch", "trainer"} - set(
+    _HOMES
+)
 
 serve_old_paths()
+finder.install(())
 
 
-def __getattr__(name: str) -> Any:
+def _fetch(name: str) -> Any:
     if name in _SUBMODULES:
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
@@ -62,3 +83,7 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *_HOMES, *_SUBMODULES})
+
+
+if not TYPE_CHECKING:  # a type checker would take every misspelt name for one of ours
+    __getattr__ = _fetch

@@ -38,6 +38,11 @@ def child_table(module: Module) -> dict[str, Any]:
     return module._modules
 
 
+def convert_tensors(module: Module, convert: Callable[[Any], Any]) -> Module:
+    """Replace each parameter and buffer, as `module.to` does."""
+    return module._apply(convert)
+
+
 def reset_method(module: Module) -> Callable[[], None] | None:
     """The method that initialises a layer's weights. Attention and transformer layers keep theirs private."""
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)

@@ -13,6 +13,14 @@ class Dialect:
     name: str = "2"
     lightning_version: str = "2.6.6"
 
+    # The releases before 1.9 are 1.9 in all but these.
+    older_release: str = ""  # the `__version__` that programs see
+    global_step_counts: str = "optimizer steps"  # or "batches" that end in a step
+    checkpoint_name: str = "{epoch}-{step}"
+    checkpoint_step_offset: int = 0  # of the step in a checkpoint's name
+    default_monitor: str | None = None  # what ModelCheckpoint ranks by, if it is logged and nothing else is named
+    logged_keys: tuple[str, ...] = ()  # the entries of a step's output that hold values to log
+
     # Signatures
     old_constructors: bool = False  # the Trainer's and ModelCheckpoint's arguments have 1.9's order and defaults
     old_hooks: bool = False  # a hook that could be of either version is 1.9's, and 1.9's hooks bring no notice
@@ -79,11 +87,23 @@ DIALECTS = {
         **{field.name: not field.default for field in dataclasses.fields(Dialect) if field.type is bool},  # type: ignore[arg-type]
     ),
 }
+for _release in ("1.0.8", "1.1.8", "1.2.10", "1.3.8", "1.4.9", "1.5.10", "1.6.5", "1.7.7", "1.8.6"):
+    _name = _release[:3]
+    DIALECTS[_name] = dataclasses.replace(
+        DIALECTS["1.9"],
+        name=_name,
+        older_release=_release,
+        global_step_counts="batches" if _name < "1.6" else "optimizer steps",
+        checkpoint_name="{epoch}" if _name == "1.0" else "{epoch}-{step}",
+        checkpoint_step_offset=-1 if _name < "1.6" else 0,
+        default_monitor="val_loss" if _name < "1.3" else None,
+        logged_keys=("log", "progress_bar") if _name < "1.3" else (),
+    )
 
 
 def current_dialect() -> Dialect:
     """The dialect that `fulmen run`, `fulmen.alias` or the environment chose; 2.x if none did."""
     name = os.environ.get(ENVIRONMENT_VARIABLE) or "2"
     if name not in DIALECTS:
-        raise ValueError(f"{ENVIRONMENT_VARIABLE}={name!r} is not a dialect. Set it to '2' or '1.9'.")
+        raise ValueError(f"{ENVIRONMENT_VARIABLE}={name!r} is not a dialect. Set it to '2', or '1.0' to '1.9'.")
     return DIALECTS[name]

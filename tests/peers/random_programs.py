@@ -105,6 +105,8 @@ def draw(seed):
         flags.pop("track_grad_norm", None)
     if OLD and plan["scheduler"] == "step_plateau" and ("val_check_interval" in flags or not plan["val"]):
         plan["scheduler"] = "plateau"
+    if plan["val"] and "val_check_interval" in flags and {"every_n_train_steps", "monitor"} <= set(plan["saver"]):
+        plan["saver"] = {"every_n_train_steps": 2}
     within_epoch = "max_steps" in flags or "val_check_interval" in flags or not ends_epochs(plan["saver"], flags)
     stream_end = plan["data"] == "stream" and "every_n_train_steps" in plan["saver"]
     if plan["then"] == "resume" and (plan["event"] == "minus_one" or stream_end or (OLD and within_epoch)):

@@ -30,7 +30,7 @@ LAYERS = [
     ["cli", "command", "compat", "demos", "pytorch", "__init__", "__main__"],
 ]
 # Packages that lower layers may import inside a function, when a program turns out to need them.
-ON_DEMAND = ("legacy", "tuner")
+ON_DEMAND = ("legacy", "tuner", "compat.connectors")
 IN_HOOK_SIGNATURES = ("fulmen.trainer.trainer", "fulmen.core.module")
 
 

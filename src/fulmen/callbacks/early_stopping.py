@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 
+from fulmen.callbacks.old_arguments import translated_by
 from fulmen.core.callback import Callback
 from fulmen.utilities.exceptions import check_choice, did_you_mean
 from fulmen.utilities.rank_zero import log, rank_prefixed_message, rank_zero_info, rank_zero_warn
@@ -50,6 +51,7 @@ class EarlyStopping(Callback):
     stopping_reason_message: str | None = None
     _given_patience: int | None = None
 
+    @translated_by("early_stopping_arguments")
     def __init__(
         self,
         monitor: str,
@@ -64,6 +66,7 @@ class EarlyStopping(Callback):
         check_on_train_epoch_end: bool | None = None,
         log_rank_zero_only: bool = False,
     ) -> None:
+        super().__init__()
         check_choice("mode", mode, self.mode_dict)
         self.monitor, self.mode, self.patience = monitor, mode, patience
         self.min_delta = -min_delta if mode == "min" else min_delta
@@ -133,7 +136,7 @@ class EarlyStopping(Callback):
             reason, why = reasons.DIVERGENCE_THRESHOLD, f"has diverged beyond {self.divergence_threshold}"
         elif better(current - self.min_delta, self.best_score.to(current.device)):
             self.best_score, self.wait_count = current, 0
-            return False, f"{self.monitor} improved to {current:.4g}."
+            return False, self._improvement_message(current)
         else:
             self.wait_count += 1
             if self.wait_count < self.patience:
@@ -144,6 +147,9 @@ class EarlyStopping(Callback):
             )
         self.stopping_reason = reason
         return True, f"Stopping early: {self.monitor} ({current:.4g}) {why}."
+
+    def _improvement_message(self, current: Tensor) -> str:
+        return f"{self.monitor} improved to {current:.4g}."
 
     def state_dict(self) -> dict[str, Any]:
         names = ("wait_count", "stopped_epoch", "best_score", "patience")
@@ -160,7 +166,11 @@ class EarlyStopping(Callback):
         self.stopping_reason_message = state_dict.get("stopping_reason_message")
 
     def _limits(self, trainer: Trainer) -> dict[str, Any]:
-        return {"patience": self._given_patience, "max_epochs": trainer.max_epochs, "max_steps": trainer.max_steps}
+        return {
+            "patience": self._given_patience,
+            "max_epochs": trainer.max_epochs,
+            "max_steps": trainer.fit_loop.max_steps,
+        }
 
     def _exact_state(self, trainer: Trainer) -> dict[str, Any]:
         """If this has stopped the run, the limits under which it did. Resumed under the same, it stays stopped."""

@@ -124,8 +124,7 @@ class BaseFinetuning(Callback):
         self._restarting = False
         parameters = dict(pl_module.named_parameters())
         for index, saved in self._internal_optimizer_metadata.items():
-            groups = [{**group, "params": [parameters[name] for name in group["params"]]} for group in saved]
-            trainer.optimizers[index].param_groups[:] = groups
+            trainer.optimizers[index].param_groups[:] = self._apply_mapping_to_param_groups(saved, parameters)
         for name, item in [*parameters.items(), *pl_module.named_modules()]:
             if self._thawed is not None and name in self._thawed:
                 switch = "track_running_stats" if isinstance(item, nn.Module) else "requires_grad"
@@ -139,11 +138,21 @@ class BaseFinetuning(Callback):
         names = {parameter: name for name, parameter in pl_module.named_parameters()}
         for index, optimizer in enumerate(trainer.optimizers):
             self.finetune_function(pl_module, trainer.current_epoch, optimizer, *[index] * wants_index)
-            saved = self._internal_optimizer_metadata.setdefault(index, [])
-            for group in optimizer.param_groups[len(saved) :]:
-                saved.append({**group, "params": [names[parameter] for parameter in group["params"]]})
+            self._store(pl_module, index, len(self._internal_optimizer_metadata.get(index, ())), optimizer.param_groups)
         self._thawed = {name: parameter.requires_grad for parameter, name in names.items()}
         self._thawed |= {n: it.track_running_stats for n, it in pl_module.named_modules() if isinstance(it, BatchNorm)}
+
+    # finetuning-scheduler calls the next two by these names.
+
+    @staticmethod
+    def _apply_mapping_to_param_groups(groups: list[dict[str, Any]], mapping: dict[Any, Any]) -> list[dict[str, Any]]:
+        return [{**group, "params": [mapping[it] for it in group["params"]]} for group in groups]
+
+    def _store(self, pl_module: nn.Module, index: int, known: int, groups: list[dict[str, Any]]) -> None:
+        """Note an optimizer's groups after the `known` ones, with names in place of parameters."""
+        names = {parameter: name for name, parameter in pl_module.named_parameters()}
+        saved = self._internal_optimizer_metadata.setdefault(index, [])
+        saved += self._apply_mapping_to_param_groups(groups[known if saved else 0 :], names)
 
     def state_dict(self) -> dict[str, Any]:
         return {"internal_optimizer_metadata": self._internal_optimizer_metadata, "fulmen": self._thawed}

@@ -16,6 +16,7 @@ class GradientAccumulationScheduler(Callback):
     """`{0: 8, 4: 2}` accumulates 8 batches per step in the first four epochs, and 2 from then on."""
 
     def __init__(self, scheduling: dict[int, int]) -> None:
+        super().__init__()
         if not scheduling:
             raise TypeError("`scheduling` is empty. Map each first epoch to a number of batches, as in {0: 8, 4: 2}.")
         for epoch, batches in scheduling.items():

@@ -65,7 +65,7 @@ class LearningRateMonitor(Callback):
 
     def _groups(self, trainer: Trainer) -> Iterator[tuple[str, dict[str, Any], str | None]]:
         """Each parameter group with its name and its scheduler's interval, once per scheduler."""
-        sources = [
+        sources: list[Any] = [
             (config.scheduler.optimizer, config.name, config.interval) for config in trainer.lr_scheduler_configs
         ]
         scheduled = {id(getattr(optimizer, "optimizer", optimizer)) for optimizer, _, _ in sources}

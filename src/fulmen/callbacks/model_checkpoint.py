@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 import shutil
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from fulmen.callbacks.early_stopping import describe_missing_monitor
+from fulmen.callbacks.old_arguments import translated_by
 from fulmen.core.callback import Callback
 from fulmen.dialect import current_dialect
 from fulmen.runtime import frozen
@@ -28,21 +28,9 @@ if TYPE_CHECKING:
     from fulmen.core.module import LightningModule
     from fulmen.trainer.trainer import Trainer
 
-Init = TypeVar("Init", bound=Callable[..., None])
 
 _FIELD = re.compile(r"\{([^{}:!]+)([^{}]*)\}")
 _RANKING = ("best_model_score", "best_k_models", "kth_best_model_path", "kth_value", "last_model_path")
-
-
-def _in_dialects_order(init: Init) -> Init:
-    """Lightning 1.9 had no `save_on_exception`, so its positional arguments from the seventh on come one earlier."""
-
-    @functools.wraps(init)
-    def constructor(self: Any, *args: Any, **kwargs: Any) -> None:
-        shifted = len(args) > 6 and current_dialect().old_constructors
-        init(self, *((*args[:6], False, *args[6:]) if shifted else args), **kwargs)
-
-    return cast(Init, constructor)
 
 
 class Checkpoint(Callback):
@@ -82,7 +70,7 @@ class ModelCheckpoint(Checkpoint):
     _base: dict[str, Any] | None = None  # the fingerprints of the frozen weights, from before any training
     _folder_is_derived = False
 
-    @_in_dialects_order
+    @translated_by("checkpoint_arguments")
     def __init__(
         self,
         dirpath: Any = None,
@@ -104,6 +92,7 @@ class ModelCheckpoint(Checkpoint):
         restore_best: bool = False,
         save_trainable_only: bool = False,
     ) -> None:
+        super().__init__()
         if restore_best and (monitor is None or save_top_k == 0):
             raise MisconfigurationException("restore_best=True needs a `monitor` to rank by, and a save_top_k but 0.")
         self.restore_best, self.save_trainable_only = restore_best, save_trainable_only
@@ -194,7 +183,9 @@ class ModelCheckpoint(Checkpoint):
     def _validation_renews_score(self, trainer: Trainer) -> bool:
         """Whether the monitored value is an earlier validation's, and this step is about to get its own."""
         epoch_loop = trainer.fit_loop.epoch_loop
-        if self.monitor is None or not trainer.fit_loop.validates or self._should_save_on_train_epoch_end(trainer):
+        if self.monitor is None or not trainer.fit_loop.validates or epoch_loop._validates_once_an_epoch():
+            return False
+        if self._should_save_on_train_epoch_end(trainer):
             return False
         from_training = {entry.name + fork for entry in epoch_loop.store.entries.values() for fork in ("", "_step")}
         return self.monitor not in (*from_training, "step", "epoch") and trainer.fit_loop.validation_follows()
@@ -261,7 +252,8 @@ class ModelCheckpoint(Checkpoint):
 
     def _monitor_candidates(self, trainer: Trainer) -> dict[str, Any]:
         candidates = dict(trainer.callback_metrics)
-        for name, position in (("epoch", trainer.current_epoch), ("step", trainer.global_step)):
+        step = trainer.global_step + trainer.dialect.checkpoint_step_offset
+        for name, position in (("epoch", trainer.current_epoch), ("step", step)):
             logged = candidates.get(name)
             candidates[name] = logged.int() if isinstance(logged, Tensor) else torch.tensor(position)
         return candidates
@@ -269,6 +261,8 @@ class ModelCheckpoint(Checkpoint):
     def _save_topk_checkpoint(self, trainer: Trainer, monitor_candidates: dict[str, Any]) -> None:
         if self.save_top_k == 0:
             return
+        if self.monitor is None and trainer.dialect.default_monitor in monitor_candidates:
+            self.monitor = trainer.dialect.default_monitor
         if self.monitor is None:
             self._save_none_monitor_checkpoint(trainer, monitor_candidates)
             return
@@ -407,7 +401,7 @@ class ModelCheckpoint(Checkpoint):
             text = f"{{{field[2]}}}".format(value.item() if isinstance(value, Tensor) else value)
             return f"{field[1]}{self.CHECKPOINT_EQUALS_CHAR}{text}" if auto_insert_metric_name else text
 
-        name = _FIELD.sub(fill, filename or f"{{epoch}}{self.CHECKPOINT_JOIN_CHAR}{{step}}")
+        name = _FIELD.sub(fill, filename or current_dialect().checkpoint_name.replace("-", self.CHECKPOINT_JOIN_CHAR))
         return self.CHECKPOINT_JOIN_CHAR.join([prefix, name]) if prefix else name
 
     def format_checkpoint_name(

@@ -17,6 +17,7 @@ class OnExceptionCheckpoint(Checkpoint):
     FILE_EXTENSION = ".ckpt"
 
     def __init__(self, dirpath: str | os.PathLike, filename: str = "on_exception") -> None:
+        super().__init__()
         if not filename:
             raise ValueError("`filename` is empty: give the file a name, without its extension.")
         self.dirpath = dirpath

@@ -43,6 +43,7 @@ class SpikeDetection(Callback):
         exclude_batches_path: str | os.PathLike | None = None,
         finite_only: bool = True,
     ) -> None:
+        super().__init__()
         check_choice("mode", mode, ("min", "max"), ValueError)
         if window < 1:
             raise ValueError(f"`window` must be 1 or more, not {window}.")

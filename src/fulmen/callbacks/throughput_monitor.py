@@ -34,6 +34,7 @@ class ThroughputMonitor(Callback):
         separator: str = "/",
         **kwargs: Any,
     ) -> None:
+        super().__init__()
         self.batch_size_fn = batch_size_fn
         self.length_fn = length_fn
         self.kwargs = kwargs | {"window_size": window_size, "separator": separator}

@@ -50,6 +50,7 @@ class Timer(Callback):
     def __init__(
         self, duration: str | timedelta | dict[str, int] | None = None, interval: str = "step", verbose: bool = True
     ) -> None:
+        super().__init__()
         check_choice("interval", interval, ("step", "epoch"))
         self._duration = _seconds(duration)
         self._interval = interval

@@ -46,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--dialect",
         choices=compat.DIALECTS,
+        metavar="{2,1.9,...,1.0}",
         help="the Lightning version to behave as (default: FULMEN_DIALECT, else the installed one's, else 2)",
     )
     add = parser.add_argument_group("launching", "Any of these starts one process per device, through torchrun.")

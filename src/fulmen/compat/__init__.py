@@ -10,15 +10,15 @@ import sys
 
 from fulmen.compat.paths import ROOTS
 
-DIALECTS = ("2", "1.9")
+DIALECTS = ("2", *(f"1.{minor}" for minor in range(9, -1, -1)))
 _STUBS = os.path.join(os.path.dirname(__file__), "stubs")
 
 
 def alias(dialect: str | None = None) -> None:
     """Make Lightning's packages resolve to fulmen, in this process and in its Python children.
 
-    Call it before anything imports Lightning. `dialect` is "2" or "1.9". It defaults to `FULMEN_DIALECT`, then to the
-    version of an installed Lightning, then to "2".
+    Call it before anything imports Lightning. `dialect` is "2", or "1.0" to "1.9". It defaults to `FULMEN_DIALECT`,
+    then to the version of an installed Lightning, then to "2".
     """
     from fulmen.compat import finder
 
@@ -36,7 +36,7 @@ def export_alias(dialect: str | None) -> str:
     """Turn the alias on for the processes that this one starts, and return the dialect."""
     dialect = str(dialect or os.environ.get("FULMEN_DIALECT") or _installed_dialect())
     if dialect not in DIALECTS:
-        raise ValueError(f"{dialect!r} is not a dialect. Choose '2' or '1.9'.")
+        raise ValueError(f"{dialect!r} is not a dialect. Choose '2', or '1.0' to '1.9'.")
     inherited = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
     os.environ.update(FULMEN_DIALECT=dialect, PYTHONPATH=os.pathsep.join(_with_stubs(inherited, dialect)))
     return dialect
@@ -44,7 +44,7 @@ def export_alias(dialect: str | None) -> str:
 
 def _with_stubs(entries: list[str], dialect: str) -> list[str]:
     others = [entry for entry in entries if not str(entry).startswith(_STUBS)]
-    return [os.path.join(_STUBS, "roots"), os.path.join(_STUBS, dialect), *others]
+    return [os.path.join(_STUBS, "roots"), os.path.join(_STUBS, "2" if dialect == "2" else "1.9"), *others]
 
 
 def _installed_dialect() -> str:
@@ -52,5 +52,6 @@ def _installed_dialect() -> str:
 
     for root in ROOTS:
         for distribution in metadata.distributions(name=root):
-            return "1.9" if distribution.version.startswith(("0.", "1.")) else "2"
+            major, minor = distribution.version.split(".")[:2]
+            return {"0": "1.0", "1": f"1.{minor[0]}"}.get(major, "2")
     return "2"

@@ -17,15 +17,26 @@ _renamed_modules: set[str] = set()
 _own_module_of: dict[type, str] = {}
 
 
+def _place(module: str) -> str:
+    """As `paths.split`, and `fulmen.loops` stands for `fulmen.pytorch.loops`."""
+    place = paths.split(module)
+    return module.replace("fulmen", "pytorch", 1) if place is None else place
+
+
 class _Finder:
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if not any(f"{fullname}.".startswith(f"{root}.") for root in _served_roots):
+        if fullname.startswith("fulmen."):
+            # Our own modules come first. A folder with no `__init__.py` holds only stubs for type checkers.
+            own = importlib.machinery.PathFinder.find_spec(fullname, path or [])
+            if own is not None and own.origin is not None:
+                return own
+            return _spec(fullname) if _place(fullname) in paths.table() else None
+        if fullname.partition(".")[0] not in _served_roots:
             return None
         if paths.split(fullname) in paths.table():
-            # Our own modules in `fulmen.fabric` come first.
-            return importlib.machinery.PathFinder.find_spec(fullname, path or []) or _spec(fullname)
+            return _spec(fullname)
         # `importlib.util.find_spec` is a question, and expects None where an import deserves an explanation.
-        if fullname.startswith("fulmen.fabric") or sys._getframe(2).f_globals["__name__"] == "importlib.util":
+        if sys._getframe(2).f_globals["__name__"] == "importlib.util":
             return None
         raise ModuleNotFoundError(_lacking(*fullname.rsplit(".", 1)))
 
@@ -39,6 +50,7 @@ class _Finder:
         )
         if module.__name__ in ROOTS:
             _rename_classes(again=True)
+            _tell_utilities_the_rank()
         if paths.split(module.__name__) == "pytorch":  # programs fetch this one from `sys.modules`
             importlib.import_module(f"{module.__name__}.utilities.rank_zero")
 
@@ -46,8 +58,16 @@ class _Finder:
 _finder = _Finder()
 
 
+def _tell_utilities_the_rank() -> None:
+    """Projects take `rank_zero_only` from `lightning_utilities`, and count on Lightning's import to set its rank."""
+    if importlib.util.find_spec("lightning_utilities") is not None:
+        importlib.import_module("lightning_utilities.core.rank_zero")
+        ours = importlib.import_module("fulmen.utilities.rank_zero").rank_zero_only
+        ours.rank = ours.rank
+
+
 def install(roots: Iterable[str]) -> None:
-    """Serve these packages and all modules under them."""
+    """Serve these packages and all modules under them, and Lightning's paths under `fulmen`."""
     _served_roots.update(roots)
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
@@ -55,18 +75,19 @@ def install(roots: Iterable[str]) -> None:
 
 def take_over(root: str) -> None:
     """Replace the stub module that is being imported as `root`."""
-    install(ROOTS if root in ROOTS else [root])
+    install(ROOTS if root in ROOTS else ())
     module = sys.modules[root] = importlib.util.module_from_spec(_spec(root))
     _finder.exec_module(module)
 
 
 def attribute(module: str, name: str) -> Any:
     """Return what Lightning has as `name` in `module`: a submodule, or one of our objects."""
-    place = paths.split(module) or ""
+    place = _place(module)
     if f"{place}.{name}".strip(".") in paths.table():
         return importlib.import_module(f"{module}.{name}")
     if name == "__version__" and "." not in place:
-        return importlib.import_module("fulmen.dialect").current_dialect().lightning_version
+        dialect = importlib.import_module("fulmen.dialect").current_dialect()
+        return dialect.older_release or dialect.lightning_version
     row = paths.find(place, name)
     if row is None:
         raise AttributeError(_lacking(module, name) if name[:2] != "__" else name)
@@ -81,7 +102,7 @@ def is_served(root: str) -> bool:
 
 
 def _public_names(module: str) -> list[str]:
-    rows, is_old = paths.exports(paths.split(module) or "").values(), paths.is_1_x()
+    rows, is_old = paths.exports(_place(module)).values(), paths.is_1_x()
     return [row.name for row in rows if (is_old or not row.only_in_1_9) and not row.name.startswith("_")]
 
 
@@ -108,7 +129,7 @@ def _spec(name: str) -> ModuleSpec:
 def _lacking(module: str, name: str) -> str:
     import difflib
 
-    place = paths.split(module) or ""
+    place = _place(module)
     children = [other.rpartition(".")[2] for other in paths.table() if other.rpartition(".")[0] == place]
     nearest = difflib.get_close_matches(name, [*paths.exports(place), *children], n=1, cutoff=0.8)
     hint = f"Did you mean {nearest[0]!r}?" if nearest else "Its docs/migrating.md lists what it leaves out."

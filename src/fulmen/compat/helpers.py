@@ -7,7 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from fulmen import _torch
 from fulmen.data.sizes import sized_len
+from fulmen.loggers.logger import storable
 from fulmen.runtime.accelerators import CUDAAccelerator, MPSAccelerator
 from fulmen.runtime.resolve import resolve
 from fulmen.runtime.strategies.parallel import ParallelStrategy
@@ -223,8 +224,30 @@ def get_torchvision_model(model_name: str, **kwargs: Any) -> nn.Module:
     return require("torchvision.models").get_model(model_name, **kwargs)
 
 
-def migrate_checkpoint(
-    checkpoint: dict[str, Any], target_version: str | None = None
-) -> tuple[dict[str, Any], dict[str, list[str]]]:
-    """Return the checkpoint and no migrations: fulmen reads the layouts of old versions as they are."""
-    return checkpoint, {}
+def sanitize_callable_params(params: dict[str, Any]) -> dict[str, Any]:
+    """Settings with each class and function replaced by its name."""
+    return {name: getattr(value, "__name__", None) if callable(value) else value for name, value in params.items()}
+
+
+def convert_json_serializable(params: dict[str, Any]) -> dict[str, Any]:
+    return {name: storable(value) for name, value in params.items()}
+
+
+def is_dir(fs: Any, path: Any, strict: bool = False) -> bool:
+    """Whether the path is a folder. An object store has none, so there any path but a file's may be one."""
+    is_object_store = not strict and not {"s3", "s3a", "gs", "gcs", "abfs", "az"}.isdisjoint(_as_tuple(fs.protocol))
+    return not fs.isfile(path) if is_object_store else fs.isdir(path)
+
+
+def _as_tuple(protocol: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (protocol,) if isinstance(protocol, str) else protocol
+
+
+@contextlib.contextmanager
+def jit_is_scripting() -> Iterator[None]:
+    """Our modules can be scripted as they are, so the block needs nothing."""
+    yield
+
+
+def cli_lightning_logo() -> None:
+    """Lightning's examples begin by printing its logo. We print no banner."""

@@ -4,6 +4,7 @@ import functools
 import importlib
 import os
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 # A place is an import path without its root: "pytorch.callbacks" under both `lightning` and `pytorch_lightning`.
@@ -34,12 +35,15 @@ class Row(NamedTuple):
 def table() -> dict[str, dict[str, Row]]:
     """Return the rows by place and name. Every parent of a place is a place too."""
     places: dict[str, dict[str, Row]] = {}
-    only_in_1_9 = False
+    only_in_1_9, release = False, os.environ.get("FULMEN_DIALECT") or "2"
     with open(os.path.join(os.path.dirname(__file__), "paths.txt"), encoding="utf-8") as file:
         lines = [words for line in file if (words := line.partition("#")[0].split())]
     for words in lines:
         if words == ["[1.9]"]:
             only_in_1_9 = True
+            continue
+        overrules = words[0].startswith("<")
+        if overrules and release >= words.pop(0)[1:]:
             continue
         for place in dict.fromkeys(words[0].replace("*", root) for root in ("pytorch", "fabric")):
             place = parent = place.strip(".")
@@ -48,7 +52,8 @@ def table() -> dict[str, dict[str, Row]]:
                 places[parent] = {}
             for word in words[2:]:
                 name, _, attribute = word.partition("=")
-                rows.setdefault(name, Row(place, name, words[1], attribute or name, only_in_1_9))
+                if overrules or name not in rows:
+                    rows[name] = Row(place, name, words[1], attribute or name, only_in_1_9)
     return places
 
 
@@ -119,3 +124,20 @@ def _rows_by_name() -> dict[str, list[Row]]:
         for name, row in rows.items() if "." in place else ():
             by_name.setdefault(name, []).append(row)
     return by_name
+
+
+def names_of_lightning(module: str) -> Callable[[str], Any]:
+    """A `__getattr__` for one of our modules: it gives the rest of what Lightning has at the same path."""
+    place = module.replace("fulmen", "pytorch", 1)
+
+    def fetch(name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if f"{place}.{name}" in table():
+            return importlib.import_module(f"{module}.{name}")
+        row = exports(place).get(name) or exports(place.replace("pytorch", "fabric", 1)).get(name)
+        if row is None or f"fulmen.{row.home}.{row.attribute}" == f"{module}.{name}":
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return row.load()
+
+    return fetch

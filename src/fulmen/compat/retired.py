@@ -30,3 +30,8 @@ globals().update(
 def refuse_deepspeed(*args: Any, **kwargs: Any) -> NoReturn:
     """Stands in for each of the DeepSpeed functions, which packages import whether or not they use them."""
     refuse("DeepSpeed")
+
+
+def refuse_first_fsdp(*args: Any, **kwargs: Any) -> NoReturn:
+    """Stands in for Lightning's helpers around `FullyShardedDataParallel`, which our `FSDPStrategy` does not use."""
+    raise NotImplementedError("fulmen shards with `fully_shard`. Use `FSDPStrategy`'s own arguments and state dicts.")

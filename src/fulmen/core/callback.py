@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -18,6 +19,9 @@ class Callback:
     """Code that runs at fixed points of a run. Override the hooks you need; each runs before the module's own."""
 
     _declares_hooks = True
+    # The module's methods of these names, for the length of a run.
+    log: Callable[..., None]
+    log_dict: Callable[..., None]
 
     @property
     def state_key(self) -> str:

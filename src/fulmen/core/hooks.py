@@ -254,3 +254,8 @@ class Hooks19:
     def log_grad_norm(self, grad_norm_dict: dict[str, float]) -> None:
         """Logs the norms that `track_grad_norm` asks for."""
         self.log_dict(grad_norm_dict, logger=True, on_epoch=True, on_step=True)
+
+    def get_progress_bar_dict(self) -> dict[str, Any]:
+        """What the bar shows besides the logged values. Lightning called it until 1.6."""
+        trainer = self.trainer  # type: ignore[attr-defined]
+        return {} if trainer.progress_bar_callback is None else trainer.progress_bar_callback._standard_metrics(trainer)

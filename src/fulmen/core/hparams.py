@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 
 from torch.nn import Module
 
+from fulmen.dialect import current_dialect
 from fulmen.utilities.exceptions import did_you_mean
 from fulmen.utilities.parsing import AttributeDict, collect_init_args
 from fulmen.utilities.rank_zero import rank_zero_warn
@@ -119,6 +120,14 @@ class HyperparametersMixin:
         if "_hparams" not in vars(self):
             self._hparams = AttributeDict()
         return self._hparams
+
+    @hparams.setter
+    def hparams(self, values: Any) -> None:
+        if not current_dialect().old_hooks:  # programs for Lightning 1.2 and older assign them
+            raise AttributeError("`hparams` cannot be assigned. Call `self.save_hyperparameters(values)`.")
+        values = vars(values) if isinstance(values, Namespace) else values
+        self._hparams = AttributeDict(values) if isinstance(values, dict) else values
+        self._hparams_initial, self._hparams_name, self._log_hyperparams = copy.deepcopy(self._hparams), "hparams", True
 
     @property
     def hparams_initial(self) -> Any:

@@ -1,6 +1,7 @@
 """`self.log` and `self.log_dict`."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -144,3 +145,16 @@ class LoggingMixin:
 # The compiler would compile these anew for each logged name.
 never_compile(LoggingMixin.log)
 never_compile(LoggingMixin.log_dict)
+
+
+@contextlib.contextmanager
+def lend_logging(module: LoggingMixin, callbacks: list[Any]) -> Iterator[None]:
+    """Give callbacks the module's `log` and `log_dict`. They are taken back, so that a pickle holds no module."""
+    lent = [(it, name) for it in callbacks for name in ("log", "log_dict") if not hasattr(it, name)]
+    for callback, name in lent:
+        vars(callback)[name] = getattr(module, name)
+    try:
+        yield
+    finally:
+        for callback, name in lent:
+            vars(callback).pop(name, None)

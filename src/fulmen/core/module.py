@@ -27,6 +27,7 @@ from fulmen.utilities.rank_zero import rank_zero_warn
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+    from fulmen.loggers.logger import Logger
     from fulmen.trainer.trainer import Trainer
 
 
@@ -46,6 +47,7 @@ class LightningModule(  # type: ignore[misc]
     """A `torch.nn.Module` that also says how it is trained: define `training_step` and `configure_optimizers`."""
 
     _declares_hooks = True
+    _compiler_ctx = None  # finetuning-scheduler reads it; we compile for the length of a run, and leave no mark
     __jit_unused_properties__: ClassVar[list[str]] = """automatic_optimization current_epoch device device_mesh dtype
     example_input_array fabric global_rank global_step hparams hparams_initial local_rank logger loggers on_gpu
     strict_loading trainer _current_fx_name""".split()  # noqa: SIM905
@@ -261,12 +263,12 @@ class LightningModule(  # type: ignore[misc]
         return getattr(self._fabric or self._trainer, "local_rank", 0)
 
     @property
-    def loggers(self) -> list[Any]:
+    def loggers(self) -> list[Logger]:
         """The Trainer's loggers."""
         return getattr(self._fabric or self._trainer, "loggers", [])
 
     @property
-    def logger(self) -> Any:
+    def logger(self) -> Logger | None:
         """The first logger, or None."""
         return next(iter(self.loggers), None)
 

@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from fulmen._torch import zero_grad
+from fulmen.compat.paths import names_of_lightning
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice, did_you_mean
 from fulmen.utilities.overrides import default_hook, is_overridden
 from fulmen.utilities.rank_zero import rank_zero_warn
@@ -184,3 +185,7 @@ def parse_optimizers(result: Any, module: Any) -> tuple[list[Any], list[LRSchedu
         return [NoOptimizer()], [], []
     optimizers, schedulers, frequencies = _split(result)
     return optimizers, [_scheduler_config(*entry, module, optimizers) for entry in schedulers], frequencies
+
+
+if not TYPE_CHECKING:
+    __getattr__ = names_of_lightning(__name__)

@@ -1,6 +1,7 @@
 """Fabric: devices, precision and many processes for a training loop that you write yourself."""
 
 import functools
+from typing import TYPE_CHECKING
 
 from fulmen.compat import finder
 from fulmen.fabric.fabric import Fabric
@@ -10,5 +11,7 @@ from fulmen.utilities.seed import seed_everything
 __all__ = ["Fabric", "is_wrapped", "seed_everything"]
 
 # Lightning's modules under `fabric`, such as `fabric.strategies`.
-finder.install([__name__])
-__getattr__ = functools.partial(finder.attribute, __name__)
+if TYPE_CHECKING:
+    from fulmen.fabric import accelerators, loggers, plugins, strategies, utilities  # noqa: F401
+else:
+    __getattr__ = functools.partial(finder.attribute, __name__)

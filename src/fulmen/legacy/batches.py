@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fulmen.legacy.end_hooks import EndHooks
+from fulmen.legacy.older.table import FLAGS
 from fulmen.trainer.context import RunContext
 from fulmen.trainer.step.schedulers import step_schedulers
 from fulmen.trainer.step.train_step import TrainStep
@@ -19,6 +20,7 @@ from fulmen.utilities.apply_func import apply_to_collection
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.grads import grad_norm
 from fulmen.utilities.overrides import accepts, parameters_of, positional_names
+from fulmen.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
@@ -62,6 +64,7 @@ class BatchRunner(TrainStep):
         self.trainer, self.end_hooks, self.adapt_output = trainer, end_hooks, self._end_step
         self.index: int | None = None  # of the optimizer at work
         self.hiddens: Any = None
+        self._counts_batches = context.dialect.global_step_counts == "batches"
         self._norm_order = context.options.flags_of_19.get("track_grad_norm", -1)
         if self._norm_order > 0:
             self.stages.insert(self.stages.index(self.clip), self._log_grad_norm)
@@ -72,6 +75,31 @@ class BatchRunner(TrainStep):
         self._needs_index = any(it.name == "optimizer_idx" and it.default is it.empty for it in parameters_of(step))
         if self._needs_index and not module.automatic_optimization and trainer.training:
             raise ValueError("Manual optimization passes no `optimizer_idx`. Take it out of `training_step`.")
+
+    def build_optimizers(self) -> Any:
+        optimizers, configs = super().build_optimizers()
+        older = [name for name in FLAGS if name in self.context.options.flags_of_19]
+        if len(optimizers) > 1 and older and not self.context.dialect.older_release:
+            rank_zero_warn(
+                f"This program passes {older[0]}, so it is older than Lightning 1.9. Here `global_step` goes up for"
+                " each optimizer; until 1.5 it went up once a batch. For that, use `fulmen run --dialect 1.5` or lower."
+            )
+        return optimizers, configs
+
+    def update(self, optimizer: Any, closure: Any) -> None:
+        super().update(optimizer, closure)
+        if self._counts_batches and self.window.ends:
+            self.context.progress.global_step -= 1  # `train` counts, once all optimizers have stepped
+
+    def _count_manual_step(self) -> None:
+        super()._count_manual_step()
+        if self._counts_batches and not self.context.hooks.module.automatic_optimization:
+            self.context.progress.global_step -= 1
+
+    def close_short_window(self) -> bool:
+        has_stepped = super().close_short_window()
+        self.context.progress.global_step += has_stepped and self._counts_batches
+        return has_stepped
 
     def _active(self, batch_idx: int) -> list[int]:
         """With frequencies, the optimizers take turns."""
@@ -99,6 +127,8 @@ class BatchRunner(TrainStep):
             else:
                 outputs = [super().train((split, *position, *([self.hiddens] if length else [])))]
             by_split.append([{key: it for key, it in output.items() if key != "hiddens"} for output in outputs])
+        if self._counts_batches and self.window.ends:
+            self.context.progress.global_step += 1
         return self._nested(by_split)
 
     def _train_with(self, index: int, arguments: tuple[Any, ...]) -> dict[str, Any]:

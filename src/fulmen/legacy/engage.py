@@ -12,6 +12,7 @@ from torch import Tensor
 from fulmen.legacy.batches import BatchRunner, RunningLoss
 from fulmen.legacy.end_hooks import SUCCESSORS, EndHooks
 from fulmen.legacy.notice import notice
+from fulmen.legacy.older.hooks import RemovedHooks
 from fulmen.legacy.outputs import EpochOutputs
 from fulmen.legacy.signatures import Adapters
 from fulmen.metrics.store import Entry, MetricStore
@@ -46,10 +47,14 @@ def engage(trainer: Trainer, context: RunContext, signs: list[str]) -> Iterator[
     loop: Any
     evaluations = (epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
     fit_loop.running_loss = fit_loop.running_loss or RunningLoss()
-    with contextlib.closing(EndHooks(context, signs)) as end_hooks:
+    removed = RemovedHooks(trainer, context) if context.dialect.old_hooks else None
+    with (
+        contextlib.nullcontext() if removed is None else removed.engaged(),
+        contextlib.closing(EndHooks(context, signs)) as end_hooks,
+    ):
         plain, step = epoch_loop.train_step, BatchRunner(trainer, context, end_hooks)
         epoch_loop.train_step, step.window = step, plain.window
-        context.hooks.find = Adapters(trainer, step, end_hooks).find
+        context.hooks.find = Adapters(trainer, step, end_hooks, removed).find
         for loop in evaluations:
             vars(loop)["run_step"] = functools.partial(_evaluation_step, loop, end_hooks)
         to_cpu = context.options.flags_of_19.get("move_metrics_to_cpu", False)

@@ -11,6 +11,9 @@ from typing import TYPE_CHECKING, Any
 from fulmen import callbacks
 from fulmen.dialect import current_dialect
 from fulmen.legacy.notice import notice
+from fulmen.legacy.older import table
+from fulmen.legacy.older.flags import translate_older_flags
+from fulmen.legacy.older.hooks import give_bases_removed_hooks
 from fulmen.runtime.accelerators import find_usable_cuda_devices
 from fulmen.runtime.unsupported import refuse
 from fulmen.trainer.checks import FLAGS_OF_19
@@ -80,6 +83,11 @@ def _constructor(
 
 
 SIGNATURE = inspect.signature(_constructor, eval_str=True)
+if current_dialect().older_release:  # `add_argparse_args` and `from_argparse_args` go by the signature
+    _KEYWORD = inspect.Parameter.KEYWORD_ONLY
+    _OLDER = [inspect.Parameter(name, _KEYWORD, default=it[1], annotation=it[0]) for name, it in table.FLAGS.items()]
+    SIGNATURE = SIGNATURE.replace(parameters=[*SIGNATURE.parameters.values(), *_OLDER])
+    give_bases_removed_hooks()
 DEFAULTS = {name: parameter.default for name, parameter in list(SIGNATURE.parameters.items())[1:]}
 
 
@@ -137,14 +145,24 @@ def construct(trainer: Trainer, init: Callable[..., None], args: tuple[Any, ...]
     by_position = dict(list(SIGNATURE.bind_partial(trainer, *args).arguments.items())[1:])
     if twice := by_position.keys() & kwargs.keys():
         raise TypeError(f"Trainer got {sorted(twice)} both by position and by name.")
-    kwargs = by_position | kwargs
+    kwargs, older = (
+        translate_older_flags(by_position | kwargs) if current_dialect().old_hooks else (by_position | kwargs, {})
+    )
     flags, old = translate_flags(kwargs)
+    _tell_callbacks(as_list(flags.get("callbacks")), "on_init_start", trainer)
     init(trainer, **flags)
     context = trainer._context
-    context.options.flags_of_19, context.options.train_loaders_mode = old, old["multiple_trainloader_mode"]
+    context.options.flags_of_19, context.options.train_loaders_mode = old | older, old["multiple_trainloader_mode"]
     if trainer.dialect.old_constructors and trainer.max_epochs is None:
-        trainer.fit_loop.max_epochs = 1000 if trainer.max_steps == -1 and flags.get("max_time") is None else -1
+        trainer.fit_loop.max_epochs = 1000 if trainer.fit_loop.max_steps == -1 and flags.get("max_time") is None else -1
     signs = [name for name in FLAGS_OF_19 if kwargs.get(name, DEFAULTS[name]) != DEFAULTS[name]]
     signs += ["positional arguments"] * bool(args)
     signs += ["a dict for accumulate_grad_batches"] * isinstance(kwargs.get("accumulate_grad_batches"), Mapping)
     notice(context, signs)
+    _tell_callbacks(trainer.callbacks, "on_init_end", trainer)
+
+
+def _tell_callbacks(listeners: list[Any], removed_hook: str, trainer: Trainer) -> None:
+    for callback in listeners if current_dialect().old_hooks else ():
+        if callable(hook := getattr(callback, removed_hook, None)):
+            hook(trainer)

@@ -9,6 +9,7 @@ from fulmen import callbacks
 from fulmen.legacy import arguments
 from fulmen.legacy.flags import DEFAULTS
 from fulmen.legacy.notice import notice
+from fulmen.legacy.older.members import MEMBERS
 from fulmen.tuner.tuning import Tuner
 
 if TYPE_CHECKING:
@@ -68,6 +69,8 @@ def member(trainer: Trainer | None, cls: type, name: str) -> Any:
         function = tune if name == "tune" else functools.partial(_reset_dataloader, name.split("_")[1])
         return function if trainer is None else functools.partial(function, trainer)
     assert trainer is not None
+    if name in MEMBERS:
+        return MEMBERS[name](trainer)
     if name == "amp_backend":
         return "native" if "mixed" in trainer.precision_plugin.precision else None
     if name in DEFAULTS:

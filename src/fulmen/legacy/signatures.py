@@ -9,6 +9,7 @@ from torch.optim import LBFGS
 
 from fulmen.legacy.batches import BatchRunner
 from fulmen.legacy.end_hooks import EndHooks
+from fulmen.legacy.older.hooks import RemovedHooks
 from fulmen.trainer.checks import ARGUMENTS_IN_2, BATCH_HOOK_ARGUMENTS, has_signature_of_19
 from fulmen.utilities.overrides import accepts, is_overridden, parameters_of
 
@@ -21,13 +22,16 @@ Hook = Callable[..., Any]
 class Adapters:
     """Each method takes a hook in its 1.9 form and then the arguments that the loop passes today."""
 
-    def __init__(self, trainer: Trainer, step: BatchRunner, end_hooks: EndHooks) -> None:
-        self.trainer, self.step, self.end_hooks = trainer, step, end_hooks
+    def __init__(self, trainer: Trainer, step: BatchRunner, end_hooks: EndHooks, removed: RemovedHooks | None) -> None:
+        self.trainer, self.step, self.end_hooks, self.removed = trainer, step, end_hooks, removed
+        self._has_older_forms = frozenset(() if removed is None else removed.changed_hooks())
         self._verdicts: dict[Any, bool] = {}
 
     def find(self, owner: Any, name: str) -> Any:
         """A replacement for `Hooks.find`."""
         hook = self._adapted(owner, name)
+        if name in self._has_older_forms:
+            hook = self.removed.adapted(owner, name, hook)  # type: ignore[union-attr]
         return self.end_hooks.after(name, hook) if owner is self.end_hooks.module else hook
 
     def _adapted(self, owner: Any, name: str) -> Any:

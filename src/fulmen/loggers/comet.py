@@ -29,6 +29,7 @@ class CometLogger(Logger):
         prefix: str | None = None,
         **kwargs: Any,
     ) -> None:
+        super().__init__()
         os.environ.setdefault("COMET_DISABLE_AUTO_LOGGING", "1")  # its patches would log each value a second time
         comet = require("comet_ml", extra="comet")
         for old, new in (("experiment_name", "name"), ("save_dir", "offline_directory")):

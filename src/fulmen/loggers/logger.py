@@ -18,8 +18,8 @@ from fulmen.utilities.rank_zero import rank_zero_only
 Params = Mapping[str, Any] | Namespace | None
 
 
-class Logger(ABC):
-    """Base of every logger. A subclass gives `name`, `version`, `log_metrics` and `log_hyperparams`."""
+class FabricLogger(ABC):
+    """Holds all of `Logger`. Packages name both among their bases, as Lightning's Trainer and Fabric each have one."""
 
     LOGGER_JOIN_CHAR = "-"
     _prefix: str | None = ""
@@ -79,6 +79,10 @@ class Logger(ABC):
         return add_prefix(metrics, self._prefix, self.LOGGER_JOIN_CHAR)
 
 
+class Logger(FabricLogger):
+    """Base of every logger. A subclass gives `name`, `version`, `log_metrics` and `log_hyperparams`."""
+
+
 def _ignore(*args: Any, **kwargs: Any) -> None:
     return None
 
@@ -134,6 +138,7 @@ class FolderLogger(Logger):
     _named_root_dir = False
 
     def __init__(self, save_dir: Any, root_dir: Any, name: str | None, version: int | str | None, prefix: str) -> None:
+        super().__init__()
         if (save_dir is None) == (root_dir is None):
             raise TypeError(f"{type(self).__name__} needs one folder: pass either `save_dir` or `root_dir`.")
         self._named_root_dir = save_dir is None

@@ -1,5 +1,6 @@
 """When the loggers of hosted services upload checkpoints, and which."""
 
+import functools
 import os
 from abc import abstractmethod
 from typing import Any
@@ -15,6 +16,7 @@ class UploadingLogger(Logger):
     """Uploads checkpoints: with `log_model=True` those that are left at the end, with "all" each as it is written."""
 
     def __init__(self, log_model: str | bool) -> None:
+        super().__init__()
         check_choice("log_model", log_model, (False, True, "all", None))
         self._log_model = log_model
         self._logged_model_time: dict[str, float] = {}
@@ -38,13 +40,21 @@ class UploadingLogger(Logger):
     def _scan_and_log_checkpoints(self, checkpoint_callback: Any) -> None:
         """Upload the callback's files that changed since the last call, oldest first."""
         callback, best = checkpoint_callback, getattr(checkpoint_callback, "best_model_path", "")
-        scores = {getattr(callback, "last_model_path", ""): getattr(callback, "current_score", None)}
-        scores |= {best: getattr(callback, "best_model_score", None), **getattr(callback, "best_k_models", {})}
-        times = {path: os.path.getmtime(path) for path in scores if os.path.isfile(path)}
         options = {name: getattr(callback, name) for name in _DESCRIBED_OPTIONS if hasattr(callback, name)}
-        for path in sorted(times, key=times.__getitem__):
-            if self._logged_model_time.get(path) != times[path]:
-                about = {"score": to_python(scores[path]), "original_filename": os.path.basename(path)}
-                aliases = ["latest", "best"] if path == best else ["latest"]
-                self._upload(path, about | {type(callback).__name__: options}, aliases)
-                self._logged_model_time[path] = times[path]
+        for written, path, score, _ in scan_checkpoints(callback, self._logged_model_time):
+            about = {"score": to_python(score), "original_filename": os.path.basename(path)}
+            aliases = ["latest", "best"] if path == best else ["latest"]
+            self._upload(path, about | {type(callback).__name__: options}, aliases)
+            self._logged_model_time[path] = written
+
+
+def scan_checkpoints(
+    checkpoint_callback: Any, logged_model_time: dict[str, float]
+) -> list[tuple[float, str, Any, str]]:
+    """The callback's files that were written since their time in the dict, oldest first: (time, path, score, tag)."""
+    state = functools.partial(getattr, checkpoint_callback)
+    kept = {state("last_model_path", ""): (state("current_score", None), "latest")}
+    kept[state("best_model_path", "")] = (state("best_model_score", None), "best")
+    kept |= {path: (score, "best_k") for path, score in state("best_k_models", {}).items()}
+    found = [(os.path.getmtime(path), path, *about) for path, about in kept.items() if os.path.isfile(path)]
+    return sorted((it for it in found if it[0] != logged_model_time.get(it[1])), key=lambda it: it[:2])

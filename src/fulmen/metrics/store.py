@@ -114,7 +114,7 @@ class Entry:
             self.result = self.tensor(self.total / self.weight if self.options.reduce_fx == "mean" else self.total)
         elif synced:
             result = self.metric.compute()
-            if not isinstance(result, (Tensor, Mapping)):
+            if not isinstance(result, Tensor | Mapping | None):  # one that was never updated may give None
                 raise ValueError(f"The metric logged as {self.name!r} computes {result!r}, which is not a tensor.")
             self.result = result
         return self.result

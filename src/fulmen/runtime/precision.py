@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import LBFGS, Optimizer
 
-from fulmen._torch import has_dtensor, is_dtensor, is_unscaled, step_with
+from fulmen._torch import convert_tensors, has_dtensor, is_dtensor, is_unscaled, step_with
 from fulmen.dialect import current_dialect
 from fulmen.utilities.apply_func import apply_to_collection
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
@@ -199,9 +199,10 @@ class _TruePrecision(Precision):
     """Parameters, inputs and new tensors all take one dtype."""
 
     def convert_module(self, module: Module) -> Module:
-        # Unlike `module.to(dtype)`, these leave complex tensors alone.
-        casts = {torch.float16: module.half, torch.bfloat16: module.bfloat16, torch.float32: module.float}
-        return casts.get(DTYPES[self.precision], module.double)()
+        dtype = DTYPES[self.precision]
+        if not any(tensor.is_complex() for tensor in (*module.parameters(), *module.buffers())):
+            return module.to(dtype=dtype)
+        return convert_tensors(module, lambda it: cast_floats(it, dtype))  # `to` would drop the imaginary parts
 
     def convert_input(self, data: Any) -> Any:
         return cast_floats(data, DTYPES[self.precision])

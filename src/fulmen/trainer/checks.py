@@ -17,6 +17,7 @@ FLAGS_OF_19 = """amp_backend amp_level auto_lr_find auto_scale_batch_size auto_s
 multiple_trainloader_mode num_processes replace_sampler_ddp resume_from_checkpoint tpu_cores
 track_grad_norm""".split()  # noqa: SIM905
 _HOOKS_OF_19 = [f"{stage}_{end}" for stage in ("training", "validation", "test") for end in ("step_end", "epoch_end")]
+_REMOVED_HOOKS = [f"on_{it}_{point}" for it in ("epoch", "batch", "pretrain_routine") for point in ("start", "end")]
 _PARAMETERS_OF_19 = {"optimizer_idx", "opt_idx", "hiddens", "on_tpu", "using_lbfgs"}
 # Hooks that 1.9 called with more arguments, and the most that a 2.x version can require.
 ARGUMENTS_IN_2 = {
@@ -45,8 +46,22 @@ def _require(module: Any, hook: str, method: str) -> None:
         )
 
 
+def _warn_of_removed_hooks(trainer: Trainer) -> None:
+    """A 1.x dialect calls these. In 2.x code, such a name may be a helper's, so it only gets a warning."""
+    for owner in (trainer.lightning_module, *trainer.callbacks):
+        for name in _REMOVED_HOOKS:
+            hook = getattr(type(owner), name, None)
+            if callable(hook) and len(positional_names(hook)) == (1 if owner is trainer.lightning_module else 3):
+                rank_zero_warn(
+                    f"Lightning 2 never calls `{type(owner).__name__}.{name}`. To have it called, start the program"
+                    " with `fulmen run --dialect 1.7` or lower."
+                )
+
+
 def check_module(trainer: Trainer, method: str) -> None:
     module = trainer.lightning_module
+    if not trainer.dialect.old_hooks:
+        _warn_of_removed_hooks(trainer)
     if is_overridden("configure_model", module) and is_overridden("configure_sharded_model", module):
         raise RuntimeError("`configure_sharded_model` is the older name of `configure_model`. Define only the latter.")
     if method == "predict":

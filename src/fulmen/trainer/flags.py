@@ -39,6 +39,16 @@ def _literal(text: str) -> Any:
         return text
 
 
+def _check_removed(name: str, names: list[str]) -> None:
+    """Refuse an unknown argument, unless an older Lightning had it and the dialect is a 1.x."""
+    from fulmen.legacy.older.table import FLAGS
+
+    if name not in FLAGS:
+        raise TypeError(f"Trainer has no argument {name!r}.{did_you_mean(name, names)}")
+    if not current_dialect().old_constructors:
+        raise TypeError(f"Lightning 2 has no Trainer argument {name!r}. Start with `fulmen run --dialect 1.4`.")
+
+
 def with_outside_flags(init: Constructor) -> Constructor:
     """Let the Trainer's constructor also take `PL_TRAINER_*` variables and Lightning 1.9's arguments."""
     names = list(inspect.signature(init).parameters)[1:]
@@ -48,8 +58,12 @@ def with_outside_flags(init: Constructor) -> Constructor:
         known = (*names, *FLAGS_OF_19)
         for name in kwargs:
             if name not in known:
-                raise TypeError(f"Trainer has no argument {name!r}.{did_you_mean(name, names)}")
+                _check_removed(name, names)
         variables = {name: os.environ.get(f"PL_TRAINER_{name.upper()}") for name in known}
+        if args:
+            from fulmen.legacy.flags import DEFAULTS
+
+            variables |= dict.fromkeys(list(DEFAULTS)[: len(args)])  # those given by position
         kwargs = {name: _literal(text) for name, text in variables.items() if text} | kwargs
         old_style = args or isinstance(kwargs.get("accumulate_grad_batches"), Mapping) or set(kwargs) - set(names)
         if old_style or current_dialect().old_constructors:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 from operator import attrgetter
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from fulmen.callbacks import Checkpoint, EarlyStopping, ProgressBar
@@ -21,11 +20,22 @@ from fulmen.utilities.apply_func import read_scalars
 from fulmen.utilities.overrides import is_overridden
 
 if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn import Module
+    from torch.optim import Optimizer
+
     from fulmen.core.callback import Callback
+    from fulmen.core.module import LightningModule
+    from fulmen.core.optimizer import LRSchedulerConfig
+    from fulmen.dialect import Dialect
+    from fulmen.loggers.logger import Logger
+    from fulmen.runtime.accelerators import Accelerator
+    from fulmen.runtime.precision import Precision
     from fulmen.runtime.strategies.base import Strategy
     from fulmen.trainer.loops.evaluation import EvaluationLoop
     from fulmen.trainer.loops.fit import FitLoop
     from fulmen.trainer.loops.prediction import PredictionLoop
+    from fulmen.trainer.progress import Progress
     from fulmen.trainer.states import TrainerState
 
 
@@ -35,31 +45,6 @@ def _stage(stage: RunningStage) -> Any:
             self.state.stage = stage if running else None
 
     return property(lambda self: self.state.stage is stage, assign, doc=f"Whether the {stage.value} stage is running.")
-
-
-class _Of19:
-    """A member that `fulmen.legacy` provides, and that imports it only when it is used."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, trainer: Any, owner: Any = None) -> Any:
-        if trainer is None and self.name not in ("tune", "default_attributes", "match_env_arguments"):
-            return self
-        from fulmen.legacy.members import member
-
-        return member(trainer, owner or type(trainer), self.name)
-
-
-class Members19:
-    """The Trainer's members that only Lightning 1.9 has."""
-
-    tune, tuner, tuning, auto_lr_find, auto_scale_batch_size = (_Of19() for _ in range(5))
-    reset_train_dataloader, reset_val_dataloader, reset_test_dataloader = (_Of19() for _ in range(3))
-    reset_predict_dataloader, default_attributes, match_env_arguments = (_Of19() for _ in range(3))
-    track_grad_norm, move_metrics_to_cpu, resume_from_checkpoint, amp_backend = (_Of19() for _ in range(4))
-    optimizer_frequencies, data_parallel, prediction_writer_callbacks = (_Of19() for _ in range(3))
-    accumulation_scheduler = _Of19()
 
 
 class TrainerProperties:
@@ -78,47 +63,57 @@ class TrainerProperties:
     _fit_loop: FitLoop
     _loggers: list[Any]
 
-    dialect = view_of("_context.dialect", "Which version of Lightning this Trainer behaves as.", writable=True)
-    progress = view_of("_context.progress", "The counters of the fit.", writable=True)
     micro_batch_size = view_of("_context.micro_batch_size", "The rows in a part of a batch; None if it is not split.")
-    is_filler_step = view_of("_context.is_filler_step", "Whether this batch is a repeat that must not count.", True)
-    accelerator = view_of("_context.strategy.accelerator", "The kind of hardware.")
-    precision_plugin = view_of("_context.strategy.precision_plugin", "The precision plugin.")
-    lightning_module = view_of("_context.strategy.lightning_module", "The module, without wrappers.")
-    model = view_of(
+    dialect: Dialect = view_of("_context.dialect", "Which version of Lightning this Trainer behaves as.", writable=True)
+    progress: Progress = view_of("_context.progress", "The counters of the fit.", writable=True)
+    is_filler_step: bool = view_of(
+        "_context.is_filler_step", "Whether this batch is a repeat that must not count.", True
+    )
+    accelerator: Accelerator = view_of("_context.strategy.accelerator", "The kind of hardware.")
+    precision_plugin: Precision = view_of("_context.strategy.precision_plugin", "The precision plugin.")
+    lightning_module: LightningModule = view_of("_context.strategy.lightning_module", "The module, without wrappers.")
+    model: Module = view_of(
         "_context.strategy.model", "The module, inside the strategy's wrapper if there is one.", writable=True
     )
-    optimizers = view_of("_context.strategy.optimizers", "The optimizers of the latest fit.", writable=True)
-    lr_scheduler_configs = view_of("_context.strategy.lr_scheduler_configs", "The schedulers, each with its settings.")
-    global_rank = view_of("_context.strategy.global_rank", "This process's number in the whole job.")
-    local_rank = view_of("_context.strategy.local_rank", "This process's number on its machine.")
-    node_rank = view_of("_context.strategy.node_rank", "This machine's number.")
-    world_size = view_of("_context.strategy.world_size", "The number of processes.")
-    num_nodes = view_of("_context.strategy.num_nodes", "The number of machines.")
-    is_global_zero = view_of("_context.strategy.is_global_zero", "Whether this is the first process of the job.")
+    optimizers: list[Optimizer] = view_of(
+        "_context.strategy.optimizers", "The optimizers of the latest fit.", writable=True
+    )
+    lr_scheduler_configs: list[LRSchedulerConfig] = view_of(
+        "_context.strategy.lr_scheduler_configs", "The schedulers, each with its settings."
+    )
+    global_rank: int = view_of("_context.strategy.global_rank", "This process's number in the whole job.")
+    local_rank: int = view_of("_context.strategy.local_rank", "This process's number on its machine.")
+    node_rank: int = view_of("_context.strategy.node_rank", "This machine's number.")
+    world_size: int = view_of("_context.strategy.world_size", "The number of processes.")
+    num_nodes: int = view_of("_context.strategy.num_nodes", "The number of machines.")
+    is_global_zero: bool = view_of("_context.strategy.is_global_zero", "Whether this is the first process of the job.")
     distributed_sampler_kwargs = view_of(
         "_context.strategy.distributed_sampler_kwargs", "How data is shared out, or None."
     )
-    current_epoch = view_of("_context.progress.epoch", "The epoch, counted from 0.")
-    global_step = view_of("_context.progress.global_step", "The optimizer steps taken so far.")
-    is_last_batch = view_of("_context.progress.is_last_batch", "Whether the current training batch ends its epoch.")
-    max_epochs = view_of("_fit_loop.max_epochs", "The most epochs to train.")
-    min_epochs = view_of("_fit_loop.min_epochs", "The epochs to train before a request to stop is heeded.")
-    max_steps = view_of("_fit_loop.max_steps", "The most optimizer steps to take.")
-    min_steps = view_of("_fit_loop.min_steps", "The steps to take before a request to stop is heeded.")
-    num_training_batches = view_of("_fit_loop.max_batches", "The batches in an epoch; infinite if unknown.", True)
+    current_epoch: int = view_of("_context.progress.epoch", "The epoch, counted from 0.")
+    global_step: int = view_of("_context.progress.global_step", "The optimizer steps taken so far.")
+    is_last_batch: bool = view_of(
+        "_context.progress.is_last_batch", "Whether the current training batch ends its epoch."
+    )
+    max_epochs: int | None = view_of("_fit_loop.max_epochs", "The most epochs to train.")
+    min_epochs: int | None = view_of("_fit_loop.min_epochs", "The epochs to train before a request to stop is heeded.")
+    min_steps: int | None = view_of("_fit_loop.min_steps", "The steps to take before a request to stop is heeded.")
+    num_training_batches: int | float = view_of(
+        "_fit_loop.max_batches", "The batches in an epoch; infinite if unknown.", True
+    )
     num_test_batches = view_of("test_loop.max_batches", "The batches of each test loader.")
     num_predict_batches = view_of("predict_loop.max_batches", "The batches of each prediction loader.")
-    training = _stage(RunningStage.TRAINING)
-    sanity_checking = _stage(RunningStage.SANITY_CHECKING)
-    validating = _stage(RunningStage.VALIDATING)
-    testing = _stage(RunningStage.TESTING)
-    predicting = _stage(RunningStage.PREDICTING)
+    training: bool = _stage(RunningStage.TRAINING)
+    sanity_checking: bool = _stage(RunningStage.SANITY_CHECKING)
+    validating: bool = _stage(RunningStage.VALIDATING)
+    testing: bool = _stage(RunningStage.TESTING)
+    predicting: bool = _stage(RunningStage.PREDICTING)
 
     @property
-    def _accelerator_connector(self) -> Any:
-        """The little that Optuna, darts and others read from Lightning's private connector."""
-        return SimpleNamespace(strategy=self.strategy, is_distributed=hasattr(self.strategy, "set_world_ranks"))
+    def max_steps(self) -> int:
+        """The most optimizer steps to take, or -1. A program for Lightning 1.4 or older reads None for that."""
+        steps = self._fit_loop.max_steps
+        return None if steps == -1 and self._context.options.flags_of_19.get("none_for_no_steps") else steps  # type: ignore[return-value]
 
     @property
     def strategy(self) -> Strategy:
@@ -227,7 +222,7 @@ class TrainerProperties:
     @property
     def estimated_stepping_batches(self) -> int | float:
         """The optimizer steps that the whole fit will take. It loads the training data if need be."""
-        max_epochs, max_steps = self.max_epochs, self.max_steps
+        max_epochs, max_steps = self.max_epochs, self.fit_loop.max_steps
         if max_epochs == -1 or (max_epochs is None and max_steps != -1):
             return math.inf if max_steps == -1 else max_steps
         if self.fit_loop._combined_loader is None:
@@ -244,32 +239,32 @@ class TrainerProperties:
         return [callback for callback in self.callbacks if isinstance(callback, kind)]
 
     @property
-    def checkpoint_callbacks(self) -> list[Any]:
+    def checkpoint_callbacks(self) -> list[Checkpoint]:
         """The callbacks that save checkpoints."""
         return self._callbacks_of(Checkpoint)
 
     @property
-    def checkpoint_callback(self) -> Any:
+    def checkpoint_callback(self) -> Checkpoint | None:
         """The first callback that saves checkpoints, or None."""
         return next(iter(self.checkpoint_callbacks), None)
 
     @property
-    def early_stopping_callbacks(self) -> list[Any]:
+    def early_stopping_callbacks(self) -> list[EarlyStopping]:
         """The `EarlyStopping` callbacks."""
         return self._callbacks_of(EarlyStopping)
 
     @property
-    def early_stopping_callback(self) -> Any:
+    def early_stopping_callback(self) -> EarlyStopping | None:
         """The first `EarlyStopping`, or None."""
         return next(iter(self.early_stopping_callbacks), None)
 
     @property
-    def progress_bar_callback(self) -> Any:
+    def progress_bar_callback(self) -> ProgressBar | None:
         """The progress bar, or None."""
         return next(iter(self._callbacks_of(ProgressBar)), None)
 
     @property
-    def loggers(self) -> list[Any]:
+    def loggers(self) -> list[Logger]:
         """All loggers."""
         return self._loggers
 
@@ -278,7 +273,7 @@ class TrainerProperties:
         self._loggers = loggers or []
 
     @property
-    def logger(self) -> Any:
+    def logger(self) -> Logger | None:
         """The first logger, or None."""
         return next(iter(self._loggers), None)
 
@@ -287,19 +282,19 @@ class TrainerProperties:
         self._loggers = [logger] if logger else []
 
     @property
-    def callback_metrics(self) -> dict[str, Any]:
+    def callback_metrics(self) -> dict[str, Tensor]:
         """The latest value of everything logged, as tensors. Reading it never communicates with other ranks."""
         self._context.reports.publish()
         return self._context.reports.for_callbacks
 
     @property
-    def logged_metrics(self) -> dict[str, Any]:
+    def logged_metrics(self) -> dict[str, Tensor]:
         """The latest values that are meant for the loggers."""
         self._context.reports.publish()
         return self._context.reports.logged
 
     @property
-    def progress_bar_metrics(self) -> dict[str, Any]:
+    def progress_bar_metrics(self) -> dict[str, float]:
         """The latest values logged with `prog_bar=True`, as numbers."""
         reports = self._context.reports
         reports.publish()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from fulmen.core.logging import lend_logging
 from fulmen.profilers.profiler import PassThroughProfiler
 from fulmen.runtime.recompute import recomputing
 from fulmen.trainer import preemption, spawned
@@ -121,6 +122,7 @@ def _set_up(trainer: Trainer, request: Request, stack: contextlib.ExitStack) -> 
     trainer.fit_loop.epoch_loop.store.reset()
     drop_unpicklable_hyperparameters(module)
     trainer.callbacks = with_module_callbacks(trainer.callbacks, hooks.on_module("configure_callbacks"))
+    stack.enter_context(lend_logging(module, trainer.callbacks))
     check_module(trainer, stage.value)
     if stage is TrainerFn.FITTING:
         check_combinations(context)

@@ -21,6 +21,7 @@ from fulmen.runtime.precision import Precision
 from fulmen.runtime.resolve import resolve
 from fulmen.runtime.strategies.base import Strategy
 from fulmen.storage.checkpoint_io import CheckpointIO
+from fulmen.trainer.borrowed import Members19, OlderMembers, PrivateMembers
 from fulmen.trainer.context import Options, RunContext
 from fulmen.trainer.defaults import make_callbacks, make_loggers
 from fulmen.trainer.flags import LIMITS, resolve_flags, set_torch_switches, with_outside_flags
@@ -29,7 +30,7 @@ from fulmen.trainer.loops.fit import FitLoop
 from fulmen.trainer.loops.nested import run_within_fit
 from fulmen.trainer.loops.prediction import PredictionLoop
 from fulmen.trainer.progress import EPOCH_START
-from fulmen.trainer.properties import Members19, TrainerProperties
+from fulmen.trainer.properties import TrainerProperties
 from fulmen.trainer.resuming import checkpoints, locate
 from fulmen.trainer.resuming.pickles import upgrade_trainer
 from fulmen.trainer.run import Request, compiler_for, launch
@@ -48,7 +49,7 @@ _PLAIN_FLAGS = (
 )
 
 
-class Trainer(TrainerProperties, Members19, ArgparseMethods):
+class Trainer(TrainerProperties, Members19, OlderMembers, PrivateMembers, ArgparseMethods):
     """Runs a `LightningModule`: `fit`, `validate`, `test` and `predict`.
 
     It takes Lightning's flags, which docs/trainer.md describes, and some of its own. `compile` is True or a dict of

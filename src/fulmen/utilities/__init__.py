@@ -1,8 +1,8 @@
 """Helpers that the rest of fulmen builds on."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
-from fulmen.compat import paths
+from fulmen.compat.paths import names_of_lightning
 from fulmen.utilities.apply_func import apply_to_collection, move_data_to_device
 from fulmen.utilities.enums import GradClipAlgorithmType, LightningEnum
 from fulmen.utilities.exceptions import MisconfigurationException
@@ -37,9 +37,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    """The rest of what Lightning's `utilities` offer, such as `CombinedLoader` and `grad_norm`."""
-    row = paths.exports("pytorch.utilities").get(name) or paths.exports("fabric.utilities").get(name)
-    if row is None:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return row.load()
+if TYPE_CHECKING:
+    from fulmen.pytorch.utilities import *  # noqa: F403
+else:
+    __getattr__ = names_of_lightning(__name__)

@@ -6,7 +6,9 @@ import importlib.util
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from fulmen.compat.paths import names_of_lightning
 
 
 def is_installed(name: str) -> bool:
@@ -49,7 +51,11 @@ def on_first_use(package: str, homes: dict[str, str]) -> tuple[Callable[[str], A
         if name in homes.values():
             return importlib.import_module(f"{package}.{name}")
         if name not in homes:
-            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+            return names_of_lightning(package)(name)
         return members.setdefault(name, getattr(importlib.import_module(f"{package}.{homes[name]}"), name))
 
     return fetch, lambda: sorted({*members, *homes})
+
+
+if not TYPE_CHECKING:
+    __getattr__ = names_of_lightning(__name__)

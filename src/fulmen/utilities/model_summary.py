@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
+from fulmen.compat.paths import names_of_lightning
 from fulmen.utilities.rank_zero import rank_zero_warn
 
 PARAMETER_NUM_UNITS = [" ", "K", "M", "B", "T"]
@@ -244,3 +245,8 @@ def _format_summary_table(
     header, *rows = (" | ".join(row) for row in zip(*padded, strict=True))
     footer = [f"{value:<9} {label}" for label, value in summary_footer(total, trainable, size, modes, flops).items()]
     return "\n".join([header, "-" * len(header), *rows, "-" * len(header), *footer])
+
+
+if not TYPE_CHECKING:
+    __getattr__ = names_of_lightning(__name__)
+    __path__ = []  # in Lightning this is a package

@@ -4,8 +4,9 @@ import inspect
 import pickle
 from collections.abc import MutableMapping
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from fulmen.compat.paths import names_of_lightning
 from fulmen.utilities.rank_zero import rank_zero_warn
 
 
@@ -131,3 +132,7 @@ def lightning_setattr(model: Any, attribute: str, value: Any) -> None:
             holder[attribute] = value
         else:
             setattr(holder, attribute, value)
+
+
+if not TYPE_CHECKING:
+    __getattr__ = names_of_lightning(__name__)

@@ -71,6 +71,8 @@ class _RankZeroOnly:
     def rank(self, rank: int) -> None:
         if getattr(_replica, "rank", None) is None:
             self._process_rank = rank
+            if (utilities := sys.modules.get("lightning_utilities.core.rank_zero")) is not None:
+                utilities.rank_zero_only.rank = rank
         else:
             _replica.rank = rank
 

@@ -2,11 +2,19 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from torch import Tensor
+
+from fulmen.compat.paths import names_of_lightning
 
 PathLike: TypeAlias = str | os.PathLike[str]
 STEP_OUTPUT: TypeAlias = Tensor | Mapping[str, Any] | None
 TRAIN_DATALOADERS: TypeAlias = Any  # an iterable, or any nested collection of them
 EVAL_DATALOADERS: TypeAlias = Any
+
+
+if TYPE_CHECKING:
+    from fulmen.pytorch.utilities.types import *  # noqa: F403
+else:
+    __getattr__ = names_of_lightning(__name__)

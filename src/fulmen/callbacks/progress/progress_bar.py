@@ -42,8 +42,12 @@ class ProgressBar(Callback):
     def total_train_batches(self) -> float:
         """The training batches in this epoch; infinite if the loader has no length."""
         trainer = self.trainer
-        if trainer.max_epochs == -1 and trainer.max_steps > 0 and trainer.lightning_module.automatic_optimization:
-            left = (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches
+        if (
+            trainer.max_epochs == -1
+            and trainer.fit_loop.max_steps > 0
+            and trainer.lightning_module.automatic_optimization
+        ):
+            left = (trainer.fit_loop.max_steps - trainer.global_step) * trainer.accumulate_grad_batches
             return min(trainer.num_training_batches, self.train_batch_idx + left)
         return trainer.num_training_batches
 
@@ -134,7 +138,11 @@ class ProgressBar(Callback):
 
     def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
         """The values shown beside the bar. Override this to add or hide some."""
-        return {**get_standard_metrics(trainer), **trainer.progress_bar_metrics}
+        standard = pl_module.get_progress_bar_dict() if trainer.dialect.old_hooks else get_standard_metrics(trainer)
+        return {**standard, **trainer.progress_bar_metrics}
+
+    def _standard_metrics(self, trainer: Trainer) -> dict[str, Any]:
+        return get_standard_metrics(trainer)
 
 
 def get_standard_metrics(trainer: Trainer, pl_module: LightningModule | None = None) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from fulmen.callbacks.progress.progress_bar import REDRAW_SECONDS, ProgressBar, convert_inf
+from fulmen.compat.paths import names_of_lightning
 from fulmen.utilities.imports import require
 from fulmen.utilities.overrides import ignores_batch
 
@@ -248,3 +249,7 @@ class RichProgressBar(ProgressBar):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.reset_dataloader_idx_tracker()
         self._stop_progress()
+
+
+if not TYPE_CHECKING:
+    __getattr__ = names_of_lightning(__name__)

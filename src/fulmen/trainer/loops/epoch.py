@@ -131,11 +131,11 @@ class TrainingEpochLoop(Loop):
         self.outputs = None
         if store.unsynced:
             sync_step(store, context.strategy)
-        self.log_step()
+        self.update_train_step_metrics()
         progress.phase = VALIDATION
 
-    def log_step(self) -> None:
-        """Send the step's metrics to the loggers, if `log_every_n_steps` says so."""
+    def update_train_step_metrics(self) -> None:
+        """Send the step's metrics to the loggers, if they are due. DVCLive looks for this name on the stack."""
         trainer, context = self.trainer, self.context
         progress, every = context.progress, trainer.log_every_n_steps
         due = every and ((progress.logger_step + 1) % every == 0 or trainer.should_stop)

@@ -278,7 +278,7 @@ class EvaluationLoop(InferenceLoop):
             results = [self._results(row, index if len(feeds) > 1 else None) for index in range(len(feeds))]
             if not trainer.sanity_checking:
                 self.has_run = True
-                context.write_row(row)
+                self.log_eval_end_metrics(row)
             self._at_start = None
             if within_fit:
                 trainer.progress.phase = VALIDATION_END
@@ -289,6 +289,10 @@ class EvaluationLoop(InferenceLoop):
         if self.verbose and trainer.is_global_zero and any(results):
             print(results_table(results, self.fn.value))
         return results
+
+    def log_eval_end_metrics(self, row: dict[str, Any]) -> None:
+        """Write the evaluation's row. DVCLive looks for this method's name on the stack."""
+        self.context.write_row(row)
 
     def advance(self, batch: Any, batch_idx: int, arguments: tuple[Any, ...]) -> None:
         """One step, with its hooks."""

@@ -152,13 +152,13 @@ class FitLoop(Loop):
 
         if progress.is_last_batch:
             self.epoch_loop.train_step.step_schedulers("epoch", plateau=True)
-        self.log_epoch()
+        self.update_train_epoch_metrics()
         store.reset()
         progress.epoch, progress.phase, self.restarting = progress.epoch + 1, EPOCH_START, False
         preemption.agree_between_epochs(trainer)
 
-    def log_epoch(self) -> None:
-        """Send the epoch's metrics to the loggers, under the number of its last step."""
+    def update_train_epoch_metrics(self) -> None:
+        """Log the epoch's metrics at the number of its last step. DVCLive looks for this name on the stack."""
         progress, context = self.progress, self.context
         row = context.reports.publish()
         if not progress.row_logged:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 def restore_best_weights(trainer: Trainer, weights_only: bool | None) -> None:
     """After training and its hooks, so that the counters and every checkpoint are those of the last step."""
-    saver = next((it for it in trainer.checkpoint_callbacks if getattr(it, "restore_best", False)), None)
+    saver: Any = next((it for it in trainer.checkpoint_callbacks if getattr(it, "restore_best", False)), None)
     if saver is None or trainer.fast_dev_run:
         return
     strategy = trainer.strategy

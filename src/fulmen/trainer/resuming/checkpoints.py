@@ -61,9 +61,9 @@ def _log_pending_row(loop: FitLoop) -> None:
     waiting = loop.context.waiting_listeners()
     if waiting is not None and all(isinstance(listener, (Checkpoint, EarlyStopping)) for listener in waiting):
         if loop.progress.phase == EPOCH_END:
-            loop.log_epoch()
+            loop.update_train_epoch_metrics()
         elif loop.progress.phase == BATCH_END:
-            loop.epoch_loop.log_step()
+            loop.epoch_loop.update_train_step_metrics()
     loop.context.flush_loggers()
 
 
@@ -182,7 +182,7 @@ def restore_modules(trainer: Trainer, checkpoint: dict[str, Any], parts: frozens
 def restore_training(trainer: Trainer, checkpoint: dict[str, Any], parts: frozenset[str]) -> None:
     """Restore the optimizers and schedulers, and have the fit loop take up from the checkpoint's position."""
     strategy = trainer.strategy
-    wanted = {
+    wanted: dict[str, tuple[str, list[Any]]] = {
         "optimizers": ("optimizer_states", trainer.optimizers),
         "schedulers": ("lr_schedulers", trainer.lr_scheduler_configs),
     }
@@ -229,7 +229,7 @@ def _resume(trainer: Trainer, checkpoint: dict[str, Any], parts: frozenset[str])
         if callback.state_key in extras["callbacks"] and hasattr(callback, "_resume_exactly"):
             callback._resume_exactly(trainer, extras["callbacks"][callback.state_key])
     buckets.restore_order(trainer.strategy.model, extras.get("gradient_order", []))
-    goes_on = not trainer.should_stop and not -1 != trainer.max_steps <= checkpoint["global_step"]
+    goes_on = not trainer.should_stop and not -1 != trainer.fit_loop.max_steps <= checkpoint["global_step"]
     if "stopped_at" in extras and goes_on:
         ranks = extras["stopped_at"]
     if "optimizers" not in parts:

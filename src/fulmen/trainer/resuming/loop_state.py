@@ -79,7 +79,7 @@ def read_progress(checkpoint: dict[str, Any], trainer: Trainer) -> Progress:
     )
     if epochs["ready"] == epochs["processed"]:  # saved at an epoch's end, or later
         was_cut_short = progress.batch and not progress.is_last_batch
-        if not was_cut_short or trainer.max_steps == -1:
+        if not was_cut_short or trainer.fit_loop.max_steps == -1:
             progress.phase = EPOCH_END if epochs["processed"] > epochs["completed"] else EPOCH_START
         return progress
     redoes_batch, in_end_hooks = trainer.dialect.nested_loop_state, progress.batch > batches["current"]["completed"]

@@ -1,5 +1,8 @@
 """Strategies, and the registry of their names."""
 
+from typing import TYPE_CHECKING
+
+from fulmen.compat.paths import names_of_lightning
 from fulmen.runtime.resolve import StrategyRegistry
 from fulmen.runtime.strategies.base import SingleDeviceStrategy, Strategy
 from fulmen.runtime.strategies.ddp import DDPSpawnStrategy, DDPStrategy
@@ -33,3 +36,7 @@ __all__ = [
     "XLASPMDStrategy",
     "XLAStrategy",
 ]
+
+
+if not TYPE_CHECKING:
+    __getattr__ = names_of_lightning(__name__)

@@ -1,5 +1,8 @@
 """What can be passed in `plugins`: precision, checkpoint storage, cluster environments and layer syncing."""
 
+from typing import TYPE_CHECKING
+
+from fulmen.compat.paths import names_of_lightning
 from fulmen.runtime.environments import (
     ClusterEnvironment,
     KubeflowEnvironment,
@@ -41,3 +44,7 @@ __all__ = [
     "XLAEnvironment",
     "XLAPrecision",
 ]
+
+
+if not TYPE_CHECKING:
+    __getattr__ = names_of_lightning(__name__)

@@ -1,5 +1,8 @@
 """Accelerators, and the registry of their names."""
 
+from typing import TYPE_CHECKING
+
+from fulmen.compat.paths import names_of_lightning
 from fulmen.runtime.accelerators import (
     Accelerator,
     AcceleratorRegistry,
@@ -22,3 +25,7 @@ __all__ = [
     "XLAAccelerator",
     "find_usable_cuda_devices",
 ]
+
+
+if not TYPE_CHECKING:
+    __getattr__ = names_of_lightning(__name__)

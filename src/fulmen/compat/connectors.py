@@ -1,0 +1,189 @@
+"""Private parts of Lightning's Trainer that other packages use, as thin views of ours. They hold no state of a run."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from fulmen.metrics.store import Entry
+from fulmen.trainer.context import RunContext
+from fulmen.trainer.defaults import make_loggers, ordered
+from fulmen.trainer.resuming import checkpoints, locate
+
+if TYPE_CHECKING:
+    from fulmen.trainer.trainer import Trainer
+
+
+def _context(trainer: Trainer) -> RunContext:
+    return trainer.fit_loop.context
+
+
+class CheckpointConnector:
+    """Saves and restores in parts, for MLflow's autolog, finetuning-scheduler and NeMo."""
+
+    def __init__(self, trainer: Trainer, resume_from_checkpoint: Any = None) -> None:
+        self.trainer = trainer
+        self._loaded_checkpoint: dict[str, Any] = {}
+
+    @property
+    def _ckpt_path(self) -> Any:
+        return self.trainer.ckpt_path
+
+    def dump_checkpoint(self, weights_only: bool | None = False) -> dict[str, Any]:
+        """A checkpoint's contents, with no word to other ranks. It resumes as one from Lightning does."""
+        return checkpoints.dump(self.trainer, bool(weights_only))
+
+    def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
+        self._loaded_checkpoint = locate.load(self.trainer, checkpoint_path or None, weights_only)[1] or {}
+
+    def resume_end(self) -> None:
+        self._loaded_checkpoint = {}
+
+    def _restore(self, *parts: str) -> None:
+        if self._loaded_checkpoint:
+            checkpoints.restore_modules(self.trainer, self._loaded_checkpoint, frozenset(parts))
+
+    def _restore_training(self, *parts: str) -> None:
+        if self._loaded_checkpoint:
+            checkpoints.restore_training(self.trainer, self._loaded_checkpoint, frozenset(parts))
+
+    def restore_model(self) -> None:
+        self._restore("weights")
+
+    def restore_datamodule(self) -> None:
+        self._restore("data")
+
+    def restore_callbacks(self) -> None:
+        self._restore("callbacks")
+
+    def restore_optimizers(self) -> None:
+        self._restore_training("optimizers")
+
+    def restore_lr_schedulers(self) -> None:
+        self._restore_training("schedulers")
+
+    def restore_optimizers_and_schedulers(self) -> None:
+        self._restore_training("optimizers", "schedulers")
+
+    def restore_precision_plugin_state(self) -> None:
+        precision = self.trainer.precision_plugin
+        if type(precision).__qualname__ in self._loaded_checkpoint:
+            precision.load_state_dict(self._loaded_checkpoint[type(precision).__qualname__])
+
+    def restore_loops(self) -> None:
+        self._restore_training("progress")
+
+    def restore_training_state(self) -> None:
+        self._restore_training("progress", *(("optimizers", "schedulers") if self.trainer.state.fn == "fit" else ()))
+
+    def restore(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
+        self.resume_start(checkpoint_path, weights_only)
+        self._restore("weights", "data", "callbacks")
+        self.restore_training_state()
+        self.resume_end()
+
+
+class LoggerConnector:
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+
+    def configure_logger(self, logger: Any) -> None:
+        self.trainer.loggers = make_loggers(logger, self.trainer.default_root_dir, False)
+
+    def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
+        _context(self.trainer).write_row(metrics, step)
+
+    @property
+    def should_update_logs(self) -> bool:
+        every, step = self.trainer.log_every_n_steps, self.trainer.progress.logger_step
+        return bool(every) and ((step + 1) % every == 0 or self.trainer.should_stop)
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        trainer = self.trainer
+        return {
+            "callback": trainer.callback_metrics,
+            "log": trainer.logged_metrics,
+            "pbar": trainer.progress_bar_metrics,
+        }
+
+
+class CallbackConnector:
+    _reorder_callbacks = staticmethod(ordered)
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+
+
+class DataConnector:
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+
+    def attach_data(
+        self,
+        model: Any,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        test_dataloaders: Any = None,
+        predict_dataloaders: Any = None,
+        datamodule: Any = None,
+    ) -> None:
+        """Connect a module and its data without running anything, as for `estimated_stepping_batches`."""
+        trainer = model.trainer = self.trainer
+        _context(trainer).connect(model)
+        if datamodule is not None:
+            trainer.datamodule, datamodule.trainer = datamodule, trainer
+        loops: Any = (trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop)
+        given = (train_dataloaders, val_dataloaders, val_dataloaders, test_dataloaders, predict_dataloaders)
+        for loop, loaders in zip((*loops, trainer.test_loop, trainer.predict_loop), given, strict=True):
+            loop._combined_loader = None
+            loop._data_source.attach(loaders, model, datamodule)
+
+
+class ResultMetric:
+    """How one name is being logged."""
+
+    def __init__(self, entry: Entry) -> None:
+        sync = SimpleNamespace(should=entry.options.sync_dist)
+        self.meta = SimpleNamespace(name=entry.name, fx=entry.hook, sync=sync, **entry.options._asdict())
+        self.is_tensor = entry.metric is None
+
+
+def private_member(trainer: Trainer, name: str) -> Any:
+    """The value of `trainer.<name>`."""
+    strategy, store = trainer.strategy, _context(trainer).reports.store
+    if name == "_results":
+        return store and SimpleNamespace(result_metrics=list(map(ResultMetric, store.entries.values())))
+    if name == "_accelerator_connector":
+        is_distributed = hasattr(strategy, "set_world_ranks")
+        return SimpleNamespace(strategy=strategy, _strategy_flag=strategy, is_distributed=is_distributed)
+    if name == "_checkpoint_connector":  # it holds a checkpoint from one call to the next
+        return vars(trainer).setdefault(name, CheckpointConnector(trainer))
+    kinds = {"_logger_connector": LoggerConnector, "_callback_connector": CallbackConnector}
+    return kinds.get(name, DataConnector)(trainer)
+
+
+# Lightning's `trainer.call`
+
+
+def call_module_hook(trainer: Trainer, hook_name: str, *args: Any, pl_module: Any = None, **kwargs: Any) -> Any:
+    owner = trainer.lightning_module if pl_module is None else pl_module
+    return _context(trainer).hooks.on(owner, hook_name, *args, **kwargs)
+
+
+def call_datamodule_hook(trainer: Trainer, hook_name: str, *args: Any, **kwargs: Any) -> Any:
+    return _context(trainer).hooks.on(trainer.datamodule, hook_name, *args, **kwargs)
+
+
+def call_strategy_hook(trainer: Trainer, hook_name: str, *args: Any, **kwargs: Any) -> Any:
+    return _context(trainer).hooks.on(trainer.strategy, hook_name, *args, **kwargs)
+
+
+def call_callback_hooks(
+    trainer: Trainer, hook_name: str, *args: Any, monitoring_callbacks: bool | None = None, **kwargs: Any
+) -> None:
+    """With `monitoring_callbacks`, only checkpointing and early stopping if it is True, and only the rest if False."""
+    monitors = [*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks]
+    for callback in trainer.callbacks:
+        if monitoring_callbacks in (None, any(callback is it for it in monitors)):
+            _context(trainer).hooks.on(callback, hook_name, trainer, trainer.lightning_module, *args, **kwargs)

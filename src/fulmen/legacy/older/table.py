@@ -1,0 +1,92 @@
+"""The arguments and hooks that Lightning removed between 1.0 and 1.8. Removed import paths are in `paths.txt`."""
+
+import os
+from typing import Any
+
+from fulmen.dialect import current_dialect
+
+# The Trainer's arguments, each with its type for argparse and its default.
+FLAGS: dict[str, tuple[Any, Any]] = {
+    "automatic_optimization": (bool | None, None),
+    "checkpoint_callback": (bool, True),
+    "distributed_backend": (str | None, None),
+    "flush_logs_every_n_steps": (int | None, None),
+    "log_gpu_memory": (str | None, None),
+    "prepare_data_per_node": (bool | None, None),
+    "process_position": (int, 0),
+    "progress_bar_refresh_rate": (int | None, None),
+    "reload_dataloaders_every_epoch": (bool, False),
+    "stochastic_weight_avg": (bool, False),
+    "terminate_on_nan": (bool, False),
+    "truncated_bptt_steps": (int | None, None),
+    "weights_save_path": (str | None, None),
+    "weights_summary": (str | None, "top"),
+}
+MODULE_ATTRIBUTES = ("automatic_optimization", "prepare_data_per_node", "truncated_bptt_steps")  # among the flags
+
+_EPOCHS = [f"on_{stage}_epoch" for stage in ("train", "validation", "test")]
+# Today's hooks, each with the removed hooks that are called just before it, or just after it.
+HOOKS_BEFORE = {
+    "setup": ["on_before_accelerator_backend_setup"],
+    "on_fit_start": ["on_configure_sharded_model", "on_post_move_to_device"],
+    "on_train_batch_start": ["on_batch_start"],
+    **{f"{epoch}_start": ["on_epoch_start"] for epoch in _EPOCHS},
+}
+HOOKS_AFTER = {
+    "on_fit_start": ["on_pretrain_routine_start", "on_pretrain_routine_end"],
+    "on_train_batch_end": ["on_batch_end"],
+    "on_exception": ["on_keyboard_interrupt"],
+    **{f"{epoch}_end": ["on_epoch_end"] for epoch in _EPOCHS},
+}
+CALLED_HOOKS = sorted({name for table in (HOOKS_BEFORE, HOOKS_AFTER) for names in table.values() for name in names})
+# The module's hooks that nothing here could call, and what takes their place.
+REFUSED_HOOKS = {
+    "on_hpc_save": "`on_save_checkpoint`",
+    "on_hpc_load": "`on_load_checkpoint`",
+    "add_to_queue": "a callback's `state_dict`, which comes back from spawned processes",
+    "get_from_queue": "a callback's `load_state_dict`",
+    "configure_ddp": "`DDPStrategy.configure_ddp`",
+    "init_ddp_connection": "`DDPStrategy.setup_distributed`",
+    "configure_sync_batchnorm": "a `LayerSync` plugin",
+    **{f"on_{stage}_dataloader": f"`{stage}_dataloader`" for stage in ("train", "val", "test", "predict")},
+}
+
+
+def _direction(arguments: dict[str, Any]) -> None:
+    """Until 1.2, `mode="auto"` was the default, and guessed from the monitored name."""
+    if arguments.get("mode", "auto" if current_dialect().default_monitor else None) == "auto":
+        monitor = arguments.get("monitor") or ""
+        arguments["mode"] = "max" if "acc" in monitor or monitor.startswith("fmeasure") else "min"
+
+
+def early_stopping_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Today's arguments of `EarlyStopping`, from those of any 1.x."""
+    given = dict(zip(("monitor", "min_delta", "patience", "verbose", "mode"), args, strict=False))
+    if len(args) > len(given):
+        return args, kwargs
+    given |= kwargs
+    if current_dialect().older_release:
+        given.setdefault("monitor", "early_stop_on")
+    _direction(given)
+    return (), given
+
+
+def checkpoint_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Today's arguments of `ModelCheckpoint`, from those of any 1.x."""
+    if len(args) > 6:  # 1.9 had no `save_on_exception`, so its arguments from the seventh on come one earlier
+        return (*args[:6], False, *args[6:]), kwargs
+    given = dict(zip(("dirpath", "filename", "monitor", "verbose", "save_last", "save_top_k"), args, strict=False))
+    given |= kwargs
+    for name in ("period", "every_n_val_epochs"):
+        if (epochs := given.pop(name, None)) is not None:
+            given["every_n_epochs"] = epochs
+    if (path := given.pop("filepath", None)) is not None:
+        given["dirpath"], given["filename"] = (path, None) if os.path.isdir(path) else os.path.split(path)
+    if prefix := given.pop("prefix", None):
+        given["filename"] = f"{prefix}-{given.get('filename') or current_dialect().checkpoint_name}"
+    if given.get("save_top_k", 1) is None:
+        given["save_top_k"] = 1
+    if not given.get("monitor") and given.get("save_top_k", 1) > 1:
+        given["monitor"] = current_dialect().default_monitor
+    _direction(given)
+    return (), given

@@ -1,0 +1,60 @@
+"""The Trainer's members that exist only for compatibility. Each imports its code when it is first used."""
+
+from typing import Any
+
+
+class _Of19:
+    """A member that `fulmen.legacy` provides, and that imports it only when it is used."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, trainer: Any, owner: Any = None) -> Any:
+        if trainer is None and self.name not in ("tune", "default_attributes", "match_env_arguments"):
+            return self
+        from fulmen.legacy.members import member
+
+        return member(trainer, owner or type(trainer), self.name)
+
+
+class Members19:
+    """The Trainer's members that only Lightning 1.9 has."""
+
+    tune, tuner, tuning, auto_lr_find, auto_scale_batch_size = (_Of19() for _ in range(5))
+    reset_train_dataloader, reset_val_dataloader, reset_test_dataloader = (_Of19() for _ in range(3))
+    reset_predict_dataloader, default_attributes, match_env_arguments = (_Of19() for _ in range(3))
+    track_grad_norm, move_metrics_to_cpu, resume_from_checkpoint, amp_backend = (_Of19() for _ in range(4))
+    optimizer_frequencies, data_parallel, prediction_writer_callbacks = (_Of19() for _ in range(3))
+    accumulation_scheduler = _Of19()
+
+
+class _Older(_Of19):
+    def __get__(self, trainer: Any, owner: Any = None) -> Any:
+        if trainer is not None and not trainer.dialect.old_hooks:
+            raise AttributeError(f"Lightning 2 has no `trainer.{self.name}`. Try `fulmen run --dialect 1.4`.")
+        return super().__get__(trainer, owner)
+
+
+class OlderMembers:
+    """The Trainer's members that Lightning removed between 1.0 and 1.8."""
+
+    root_gpu, gpus, num_gpus, on_gpu, on_tpu, num_processes, data_parallel_device_ids = (_Older() for _ in range(7))
+    training_type_plugin, use_ddp, use_dp, use_amp, lr_schedulers, get_model = (_Older() for _ in range(6))
+    running_sanity_check, progress_bar_dict, batch_idx, total_batch_idx = (_Older() for _ in range(4))
+    weights_save_path, terminate_on_nan, slurm_job_id = (_Older() for _ in range(3))
+
+
+class _Private(_Of19):
+    def __get__(self, trainer: Any, owner: Any = None) -> Any:
+        if trainer is None:
+            return self
+        from fulmen.compat.connectors import private_member
+
+        return private_member(trainer, self.name)
+
+
+class PrivateMembers:
+    """Private parts of Lightning's Trainer that other packages use."""
+
+    _accelerator_connector, _callback_connector, _checkpoint_connector = (_Private() for _ in range(3))
+    _data_connector, _logger_connector, _results = (_Private() for _ in range(3))
