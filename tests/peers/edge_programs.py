@@ -62,7 +62,7 @@ def fit(module=None, train=None, val=None, **flags):
 
 
 def outcome(runner):
-    files = sorted(name for _, _, names in os.walk(".") for name in names)
+    files = sorted(name for folder, _, names in os.walk(".") if ".fulmen" not in folder for name in names)
     metrics = {name: round(float(value), 4) for name, value in runner.callback_metrics.items()}
     module = runner.lightning_module
     return [runner.current_epoch, runner.global_step, metrics, files, module.notes, module.net.weight.tolist()]

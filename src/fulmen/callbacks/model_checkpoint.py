@@ -19,7 +19,8 @@ from fulmen.callbacks.old_arguments import translated_by
 from fulmen.core.callback import Callback
 from fulmen.dialect import current_dialect
 from fulmen.runtime import frozen
-from fulmen.storage import files
+from fulmen.storage import files, stamps
+from fulmen.storage.values import has_finite_weights
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 from fulmen.utilities.overrides import ignores_batch
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
@@ -69,6 +70,7 @@ class ModelCheckpoint(Checkpoint):
     restore_best = save_trainable_only = False
     _base: dict[str, Any] | None = None  # the fingerprints of the frozen weights, from before any training
     _folder_is_derived = False
+    _written: Mapping[str, dict[str, Any]] = {}  # the stamps of the latest files that this fit has saved
 
     @translated_by("checkpoint_arguments")
     def __init__(
@@ -131,6 +133,7 @@ class ModelCheckpoint(Checkpoint):
     # When to save
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._written = {}
         if self.dirpath is None:
             self.dirpath, self._folder_is_derived = trainer.strategy.broadcast(_default_folder(trainer)), True
 
@@ -227,12 +230,11 @@ class ModelCheckpoint(Checkpoint):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self.save_on_exception and not self._should_skip_saving_checkpoint(trainer):
             # Other ranks may not be here, so nothing is asked of them.
-            path = self.format_checkpoint_name(self._monitor_candidates(trainer))
+            path = self._own_or_free_path(trainer, self._monitor_candidates(trainer), None)
+            if self._would_lose_finite_weights(trainer, path, together=False):
+                return
             self._save_checkpoint(trainer, path)
-            if self.save_last:
-                self.last_model_path = self.last_model_path or self.format_checkpoint_name(
-                    {}, self.CHECKPOINT_NAME_LAST
-                )
+            if self.save_last and self._claim_last_path(trainer, together=False):
                 self._save_checkpoint(trainer, self.last_model_path)
             rank_zero_info(f"Saved {path} after {type(exception).__name__}.")
 
@@ -275,6 +277,8 @@ class ModelCheckpoint(Checkpoint):
 
     def _save_none_monitor_checkpoint(self, trainer: Trainer, monitor_candidates: dict[str, Any]) -> None:
         previous = self.best_model_path
+        if self.save_top_k == 1 and self._would_lose_finite_weights(trainer, previous):
+            return
         reusable = previous if trainer.dialect.reuses_newest_name else None
         self.best_model_path = self._get_metric_interpolated_filepath_name(monitor_candidates, trainer, reusable)
         self._replace(trainer, previous if self.save_top_k == 1 else "", self.best_model_path)
@@ -300,6 +304,8 @@ class ModelCheckpoint(Checkpoint):
     def _update_best_and_save(self, current: Tensor, trainer: Trainer, monitor_candidates: dict[str, Any]) -> None:
         scores = self.best_k_models
         displaced = self.kth_best_model_path if len(scores) == self.save_top_k else ""
+        if self._would_lose_finite_weights(trainer, displaced):
+            return
         scores.pop(displaced, None)
         path = self._get_metric_interpolated_filepath_name(monitor_candidates, trainer, displaced)
         current = torch.as_tensor(current)
@@ -320,7 +326,7 @@ class ModelCheckpoint(Checkpoint):
         return self._free_path(trainer, monitor_candidates, self.CHECKPOINT_NAME_LAST, self.last_model_path)
 
     def _save_last_checkpoint(self, trainer: Trainer, monitor_candidates: dict[str, Any]) -> None:
-        if not self.save_last:
+        if not self.save_last or self._would_lose_finite_weights(trainer, self.last_model_path):
             return
         previous, self.last_model_path = self.last_model_path, self._last_path(trainer, monitor_candidates)
         if self.save_last == "link" and self._last_checkpoint_saved not in ("", previous) and self.save_top_k != 0:
@@ -328,10 +334,55 @@ class ModelCheckpoint(Checkpoint):
         else:
             self._replace(trainer, previous, self.last_model_path)
 
+    def _claim_last_path(self, trainer: Trainer, together: bool) -> str | None:
+        """Where a run that has to stop can save, if anywhere. Unless `together`, nothing is asked of other ranks."""
+        metrics = self._monitor_candidates(trainer) if together else {}
+        if self._would_lose_finite_weights(trainer, self.last_model_path, together):
+            return None
+        if together:
+            self.last_model_path = self._last_path(trainer, metrics)
+        elif not (self.last_model_path and self._is_own(trainer, self.last_model_path, together)):
+            self.last_model_path = self._own_or_free_path(trainer, metrics, self.CHECKPOINT_NAME_LAST)
+        return self.last_model_path
+
+    # Whose files they are
+
+    def _stamp(self, trainer: Trainer, path: str, together: bool) -> dict[str, Any] | None:
+        """The `id` and `finite` of the run that wrote a file, if the file says."""
+        stamp = self._written.get(path)  # the file may still be on its way to the disk
+        if stamp is None and (trainer.is_global_zero or not together):
+            stamp = stamps.read_stamp(path)
+        stamp = stamp and {key: stamp[key] for key in ("id", "finite")}
+        return trainer.strategy.broadcast(stamp) if together else stamp
+
+    def _is_own(self, trainer: Trainer, path: str, together: bool = True) -> bool:
+        """For a path from this callback's state, which may have come with another run's checkpoint."""
+        stamp = self._stamp(trainer, path, together)
+        return stamp is None or stamp["id"] == trainer.run_id
+
+    def _own_or_free_path(self, trainer: Trainer, metrics: dict[str, Any], filename: str | None) -> str:
+        path, version = self.format_checkpoint_name(metrics, filename), self.STARTING_VERSION
+        while self._enable_version_counter and files.exists(path) and not self._is_own(trainer, path, together=False):
+            path, version = self.format_checkpoint_name(metrics, filename, ver=version), version + 1
+        return path
+
+    def _would_lose_finite_weights(self, trainer: Trainer, replaced: str, together: bool = True) -> bool:
+        if not replaced:
+            return False
+        is_finite = has_finite_weights(trainer.lightning_module)
+        if trainer.strategy.reduce_boolean_decision(is_finite) if together else is_finite:
+            return False
+        stamp = self._stamp(trainer, replaced, together)
+        if stamp is not None and not stamp["finite"]:
+            return False
+        rank_zero_warn(f"The weights are not finite, so no checkpoint takes the place of {replaced}.")
+        return True
+
     # Files
 
     def _replace(self, trainer: Trainer, old: str, new: str) -> None:
-        self._displaced = old if old and self._should_remove_checkpoint(trainer, old, new) else ""
+        removes = old and self._should_remove_checkpoint(trainer, old, new) and self._is_own(trainer, old)
+        self._displaced = old if removes else ""
         self._save_checkpoint(trainer, new)
         if self._displaced:
             self._remove_checkpoint(trainer, self._displaced)
@@ -340,6 +391,10 @@ class ModelCheckpoint(Checkpoint):
     def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:
         self._last_global_step_saved, self._last_checkpoint_saved = trainer.global_step, filepath
         trainer.save_checkpoint(filepath, self.save_weights_only)
+        run = trainer.fit_loop.context.run
+        kept = (self.best_model_path, self.last_model_path, *(self.best_k_models if self.save_top_k != -1 else ()))
+        self._written = {path: self._written[path] for path in kept if path in self._written}
+        self._written[filepath] = {"id": trainer.run_id, "finite": run is None or run.saved_finite_weights}
         for logger in trainer.loggers if trainer.is_global_zero else ():
             logger.after_save_checkpoint(weakref.proxy(self))
 
@@ -358,7 +413,7 @@ class ModelCheckpoint(Checkpoint):
 
     def _should_remove_checkpoint(self, trainer: Trainer, previous: str, current: str) -> bool:
         if previous == current or not files.is_local(previous):
-            return previous != current
+            return previous != current and previous.startswith(str(self.dirpath).rstrip("/") + "/")
         path, resumed = os.path.abspath(previous), trainer.ckpt_path
         if (
             resumed
@@ -379,6 +434,7 @@ class ModelCheckpoint(Checkpoint):
     def _free_path(self, trainer: Trainer, metrics: dict[str, Any], filename: str | None, reusable: str | None) -> str:
         path, version = self.format_checkpoint_name(metrics, filename), self.STARTING_VERSION
         path = trainer.strategy.broadcast(path)  # a metric in the name may differ between ranks
+        reusable = reusable if reusable and self._is_own(trainer, reusable) else None
         while self._enable_version_counter and path != reusable and self.file_exists(path, trainer):
             path = trainer.strategy.broadcast(self.format_checkpoint_name(metrics, filename, ver=version))
             version += 1
@@ -465,18 +521,25 @@ class ModelCheckpoint(Checkpoint):
         self._last_checkpoint_saved, self.current_score = state["path_saved"], state["current_score"]
         self._displaced, self._owns_resumed_file = "", True
         resumed = str(trainer.ckpt_path)
-        if state["path_saved"] != resumed or resumed == self.last_model_path:
+        if state["path_saved"] != resumed or resumed == self.last_model_path or not self._is_own(trainer, resumed):
             return
-        if state["path_displaced"] and self.file_exists(state["path_displaced"], trainer):
-            self._remove_checkpoint(trainer, state["path_displaced"])
+        displaced = state["path_displaced"]
+        if displaced and self.file_exists(displaced, trainer) and self._is_own(trainer, displaced):
+            self._remove_checkpoint(trainer, displaced)
         if self.save_last:
-            last = self.last_model_path = self.last_model_path or self.format_checkpoint_name(
-                {}, self.CHECKPOINT_NAME_LAST
+            last = self.last_model_path = trainer.strategy.broadcast(
+                self._claim_last_path(trainer, together=False) or ""
             )
-            behind = not files.exists(last) or files.modified(last) < files.modified(resumed)
-            if trainer.is_global_zero and behind and not files.is_dir(resumed):
+            if last and trainer.is_global_zero and not files.is_dir(resumed) and _is_behind(last, resumed):
                 with files.open_file(resumed) as source, files.atomic_write(last) as target:
                     shutil.copyfileobj(source, target)
+
+
+def _is_behind(path: str, other: str) -> bool:
+    stamp, others = stamps.read_stamp(path), stamps.read_stamp(other)
+    if stamp is not None and others is not None:
+        return stamp["order"] < others["order"]
+    return not files.exists(path) or files.modified(path) < files.modified(other)
 
 
 def _check_schedule(save_top_k: int, monitor: Any, steps: Any, epochs: Any, interval: Any) -> None:

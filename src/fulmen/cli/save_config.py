@@ -80,7 +80,7 @@ class SaveConfigCallback(Callback):
             return False
         with files.open_file(path) as file:
             is_resuming = self.config.get("ckpt_path") or os.environ.get("SLURM_RESTART_COUNT")
-            return not (is_resuming and (self.multifile or file.read() == self._text()))
+            return not (is_resuming and (self.multifile or _settings(file.read()) == _settings(self._text())))
 
     def _write(self, path: str) -> None:
         if self.multifile:
@@ -89,3 +89,8 @@ class SaveConfigCallback(Callback):
         else:
             with files.atomic_write(path) as file:
                 file.write(self._text())
+
+
+def _settings(config: bytes) -> list[bytes]:
+    """A config's lines, without those that change when the same run is resumed."""
+    return [line for line in config.splitlines() if not line.startswith((b"#", b"ckpt_path:"))]

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 from fulmen.data.combined import CombinedLoader, CombinedPass
@@ -180,6 +181,21 @@ class ResumableFeed(Feed):
         self._redraw = deque(state["redraw"] if within_pass and len(states) == world else ())
         if within_pass:
             self._prime()
+
+    def abandon_fetch(self, frames: list[FrameType]) -> None:
+        """If these frames are in a fetch that will never return: undo it, as far as can be, for `state_dict`."""
+        reading = (Stream.__next__.__code__, Stream.start.__code__)
+        inside = [frame.f_locals["self"] for frame in frames if frame.f_code in reading]
+        stalled = next((stream for stream in self.streams if stream in inside), None)
+        if stalled is None:
+            return
+        if any(frame.f_code is Feed.start.__code__ for frame in frames):
+            self.streams[0].undo_start()
+        elif self._marks and self._marks[-1]["pulled"] == self._pulled:
+            set_rng_state(self._marks[-1]["rng"])
+        else:
+            for stream in reversed(self.streams[: self.streams.index(stalled) + 1]):
+                stream.undo_fetch(is_complete=stream is not stalled)
 
     def end_seek(self) -> None:
         """From here on, batches are fetched for the first time."""

@@ -7,6 +7,7 @@ skipping indices, by skipping indices and giving the workers their random states
 
 import contextlib
 import copy
+import itertools
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -65,6 +66,7 @@ def _fingerprint(batch: Any) -> int:
 class Stream:
     """An iterator over the current pass of a loader, which knows its position."""
 
+    _was_cut_off = False
     _noting: WorkerStates | None = None  # of the current pass's workers; `_workers` is that of persistent ones
 
     def __init__(self, loader: Any, replay: bool = True) -> None:
@@ -85,7 +87,7 @@ class Stream:
     def start(self) -> "Stream":
         """Begin a pass."""
         self._may_be_stale = self.consumed > 0 and not self.finished
-        self.plan = None
+        self.plan, self._was_cut_off = None, False
         self._begin()
         return self
 
@@ -144,6 +146,20 @@ class Stream:
         self.consumed += 1
         return batch
 
+    def undo_start(self) -> None:
+        if self._at_start is not None:
+            self._randomness.restore(self._at_start)
+
+    def undo_fetch(self, is_complete: bool) -> None:
+        """Take back the latest fetch. What it drew from the generators is known only for a pass's first."""
+        if is_complete and not self.finished:
+            self.consumed, self._last_batch = self.consumed - 1, None
+        if self.consumed == 0 and self._at_first_fetch is not None:
+            self._randomness.restore(self._at_first_fetch)
+            self._at_first_fetch = None
+        else:
+            self._was_cut_off = not getattr(self.loader, "num_workers", 0)
+
     def mark(self) -> Position:
         """The position between two batches, cheaply. `complete` turns it into one that can be stored."""
         position = {
@@ -165,7 +181,7 @@ class Stream:
         position = {key: value for key, value in mark.items() if key not in ("last_batch", "noting")}
         position["fingerprint"] = None if mark["last_batch"] is None else _fingerprint(mark["last_batch"])
         position.update(sharding=describe_sharding(self.loader), sizes=describe_sizes(self.loader))
-        position["global_checksums"] = global_checksums()
+        position.update(global_checksums=global_checksums(), was_cut_off=self._was_cut_off)
         if mark["noting"]:
             states, pass_number = mark["noting"]
             position["last_round"] = states.of_round(pass_number, mark["consumed"] // states.count - 1)
@@ -190,6 +206,16 @@ class Stream:
         self._may_be_stale = position["may_be_stale"]
         if not keeps_own:
             self._randomness.restore_owned(position["owned"])
+        if position.get("was_cut_off"):
+            self._iterator = self._warning_if_random(self._iterator)
+
+    def _warning_if_random(self, batches: Iterator[Any]) -> Iterator[Any]:
+        before = global_checksums()
+        for batch in itertools.islice(batches, 1):
+            if global_checksums() != before:
+                warn_inexact(["it was stopped while a batch was being loaded, which draws random numbers"])
+            yield batch
+        yield from batches
 
     def _load_own_state(self, position: Position, within_pass: bool) -> None:
         """Ours goes in first, for what the loader's state leaves out. The loader's has the last word."""
@@ -229,11 +255,11 @@ class Stream:
 
     def _restart_workers(self, position: Position, rounds: int, states: list[Any] | None) -> None:
         """A later pass of persistent workers draws no seed for them, so a first pass is begun just to start them."""
-        stop_workers(self.loader)
-        if position.get("passes") == 1:
-            return
-        if "at_worker_start" not in position:
+        if "at_worker_start" not in position:  # the program started them itself, and so has done that again
             self.inexact.append("the random state of the persistent workers is not known")
+            return
+        stop_workers(self.loader)
+        if position["passes"] == 1:
             return
         if states is None and len(position.get("workers") or ()) == self.loader.num_workers:
             states = position["workers"]

@@ -144,7 +144,7 @@ class FolderLogger(Logger):
         self._named_root_dir = save_dir is None
         self._root_dir: str = os.fspath(root_dir if save_dir is None else save_dir)
         self._name = name or ""
-        self._version = version
+        self._version, self._picks_version = version, version is None
         self._prefix = prefix
         self._experiment: Any = None
 

@@ -225,6 +225,7 @@ class MultiprocessingLauncher(Launcher):
             # A terminal has interrupted the ranks too, but a notebook interrupts this process alone.
             if not any(process.join(0.5) or process.exitcode is not None for process in self._processes[:1]):
                 self.kill(signal.SIGINT)
+            self._wait_for_last_save()
             raise
         finally:
             keep_alive.close()
@@ -240,6 +241,15 @@ class MultiprocessingLauncher(Launcher):
         for process in self._processes:
             if process.is_alive():
                 os.kill(process.pid, signum)
+
+    def _wait_for_last_save(self) -> None:
+        """After Ctrl-C a fit finishes its step and saves, unless Ctrl-C is pressed again."""
+        deadline = time.monotonic() + _LAST_RESORT_SECONDS
+        try:
+            while time.monotonic() < deadline and all(process.is_alive() for process in self._processes):
+                time.sleep(0.01)
+        except KeyboardInterrupt:
+            self.kill(_KILL)
 
     def _check_can_start(self) -> None:
         if getattr(multiprocessing.current_process(), "_inheriting", False):

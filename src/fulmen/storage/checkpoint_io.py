@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import os
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
@@ -110,6 +111,16 @@ class WrappingCheckpointIO(CheckpointIO):
         self._inner.teardown()
 
 
+_in_background: set[Future[None]] = set()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_in_background.clear)
+
+
+def is_writing_in_background() -> bool:
+    """Whether an `AsyncCheckpointIO` of this process has work left, which ending the process would lose."""
+    return bool(_in_background)
+
+
 class AsyncCheckpointIO(WrappingCheckpointIO):
     """Writes in a background thread, from a copy in host memory, while training goes on.
 
@@ -170,7 +181,9 @@ class AsyncCheckpointIO(WrappingCheckpointIO):
                 log.error(f"A checkpoint could not be stored in the background: {error}")  # there may be no next call
 
         self._executor = self._executor or ThreadPoolExecutor(1, "fulmen-checkpoint")
-        return self._executor.submit(run)
+        _in_background.add(future := self._executor.submit(run))
+        future.add_done_callback(_in_background.discard)
+        return future
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_executor": None, "_saves": deque(), "_error": None}

@@ -71,7 +71,7 @@ def verify(path: AnyPath | IO[bytes]) -> bool:
 
 def load_outline(path: AnyPath | IO[bytes]) -> Any:
     """Read a file's structure, unverified: tensors have shapes but no data, and unknown objects are left as names."""
-    with _open(path) as file, naming_errors(_name_of(path)):
+    with _open(path, whole=False) as file, naming_errors(_name_of(path)):
         return _read_with(pickling.SkippingUnpickler, file, _name_of(path), "meta")
 
 
@@ -134,15 +134,15 @@ class _Writer:
 
 
 @contextlib.contextmanager
-def _open(source: Any) -> Iterator[IO[bytes]]:
-    """Give a seekable file. Remote data is fetched once, though it is read twice."""
+def _open(source: Any, whole: bool = True) -> Iterator[IO[bytes]]:
+    """Give a seekable file. Remote data that is read `whole` is fetched once, though it is read twice."""
     with contextlib.ExitStack() as stack:
         if hasattr(source, "read"):
             file, seekable = source, source.seekable()
         elif str(source).startswith(("http://", "https://")):
             file, seekable = stack.enter_context(open(_download(str(source)), "rb")), True
         else:
-            file, seekable = stack.enter_context(files.open_file(source)), files.is_local(source)
+            file, seekable = stack.enter_context(files.open_file(source)), files.is_local(source) or not whole
         if not seekable:
             copy = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(file, copy, _CHUNK_BYTES)

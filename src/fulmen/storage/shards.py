@@ -23,7 +23,7 @@ from fulmen.storage.serialization import DamagedCheckpointError
 from fulmen.utilities.apply_func import apply_to_collection, leaves
 from fulmen.utilities.types import PathLike
 
-_REST, _INDEX, _CHECKSUMS = "meta.pt", ".metadata", ".checksums"
+REST, _INDEX, _CHECKSUMS = "meta.pt", ".metadata", ".checksums"
 _CHUNK_BYTES = 4 * 2**20
 _RECORDS = ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
 
@@ -49,7 +49,7 @@ def find_folder(path: PathLike) -> str | None:
     for folder in (str(path), _beside(str(path), "replaced")):
         if not folder.startswith(("http://", "https://")) and files.exists(folder):
             parts = set(files.listdir(folder)) if files.is_dir(folder) else set()
-            return folder if parts & {_REST, _INDEX} else None
+            return folder if parts & {REST, _INDEX} else None
     return None
 
 
@@ -97,9 +97,9 @@ def save(checkpoint: dict[str, Any], path: PathLike, rank: int, exchange: Exchan
             planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
             dcp.save(tensors or {}, checkpoint_id=partial, planner=planner)
         if rank == 0:
-            serialization.save(rest, f"{partial}/{_REST}")
+            serialization.save(rest, f"{partial}/{REST}")
         mine = [name for name in files.listdir(partial) if name.startswith(f"__{rank}_")]
-        mine += [_INDEX, _REST] if rank == 0 else []
+        mine += [_INDEX, REST] if rank == 0 else []
         sums = exchange({name: _checksum(f"{partial}/{name}") for name in mine}, "the checksums of a sharded save")
         if rank == 0:
             with files.atomic_write(f"{partial}/{_CHECKSUMS}") as file:
@@ -155,7 +155,7 @@ def _check_files(folder: str, rank: int, world_size: int) -> bool:
         return False
     with files.open_file(f"{folder}/{_CHECKSUMS}") as file:
         sums = json.load(file)
-    for name in sorted({*sums, _INDEX, _REST})[rank::world_size]:
+    for name in sorted({*sums, _INDEX, REST})[rank::world_size]:
         if sums.get(name) != _checksum(f"{folder}/{posixpath.basename(name)}"):
             raise ValueError(f"{name} does not match its checksum")
     return True
@@ -182,8 +182,8 @@ def verify(path: PathLike, rank: int = 0, world_size: int = 1, exchange: Exchang
         is_checked = _check_files(folder, rank, world_size)
         index = _read_index(folder)
         _check_parts(folder, index, rank, world_size)
-        if not files.exists(f"{folder}/{_REST}"):
-            problem = f"it has no {_REST}"
+        if not files.exists(f"{folder}/{REST}"):
+            problem = f"it has no {REST}"
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"
     problems = [problem] if exchange is None else exchange(problem, "a sharded load")
@@ -194,7 +194,7 @@ def verify(path: PathLike, rank: int = 0, world_size: int = 1, exchange: Exchang
 
 def load_outline(path: PathLike) -> dict[str, Any]:
     """A folder's structure, unverified, as `serialization.load_outline` gives a file's."""
-    checkpoint, index = serialization.load_outline(f"{path}/{_REST}"), _read_index(str(path))
+    checkpoint, index = serialization.load_outline(f"{path}/{REST}"), _read_index(str(path))
     for name, entry in index.state_dict_metadata.items():
         keys = index.planner_data[name]
         if hasattr(entry, "size") and all(isinstance(key, str) for key in keys):
@@ -207,7 +207,7 @@ def open_lazily(
 ) -> dict[str, Any]:
     """Verify a folder and read all but its tensors: `read` gets those."""
     folder, (index, _) = str(path), verify(path, rank, world_size, exchange)
-    checkpoint = serialization.load(f"{folder}/{_REST}", "cpu", weights_only)
+    checkpoint = serialization.load(f"{folder}/{REST}", "cpu", weights_only)
     stored_at = {place.fqn: part for place, part in index.storage_data.items()}
     for name, entry in index.state_dict_metadata.items():
         if hasattr(entry, "size"):

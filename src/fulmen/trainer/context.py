@@ -62,6 +62,9 @@ class Options:
 class RunContext:
     """The parts of a Trainer that all loops share."""
 
+    run: Any = None  # the `CurrentRun` of the latest fit
+    stops_now = False  # whether a signal has come to a fit that has no other rank to agree with
+
     def __init__(self, settings: Settings, strategy: Strategy, options: Options) -> None:
         self.settings, self.strategy, self.options = settings, strategy, options
         self.dialect = current_dialect()

@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import math
 import os
-import re
 import signal
-import sys
-import threading
-import zlib
+import traceback
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from fulmen.callbacks import ModelCheckpoint
-from fulmen.data.worker_signals import workers_shielded
 from fulmen.runtime.environments import SLURMEnvironment
-from fulmen.storage import files
+from fulmen.storage.run_records import whole_path
+from fulmen.trainer.resuming import checkpoints, markers
+from fulmen.trainer.resuming.identity import savers_of
+from fulmen.trainer.resuming.signals import Signals, Stalled, is_fetching, output_is_closed
+from fulmen.trainer.states import TrainerStatus
 from fulmen.utilities.exceptions import SIGTERMException
-from fulmen.utilities.rank_zero import rank_zero_info
+from fulmen.utilities.rank_zero import log, rank_zero_info
 
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
 
-_SIGTERM, _REQUEUE, _SHOULD_STOP = "sigterm", "requeue", "should_stop"
+_SIGTERM, _REQUEUE, _CTRL_C, _SHOULD_STOP = "SIGTERM", "requeue", "Ctrl-C", "should_stop"
+_STOPS = (_REQUEUE, _SIGTERM, _CTRL_C)  # in the order in which they count
 
 
 def _slurm(trainer: Trainer) -> Any:
@@ -34,33 +33,83 @@ def _slurm(trainer: Trainer) -> Any:
 
 
 @contextlib.contextmanager
-def handling_signals(trainer: Trainer) -> Iterator[None]:
-    """Turn SIGTERM, and SLURM's warning, into flags that the loop acts on. A handler of the user's still runs."""
-    trainer.fit_loop.preempted, trainer.received_sigterm, trainer.raised_flags = None, False, frozenset()
-    flags = {signal.SIGTERM: _SIGTERM} if threading.current_thread() is threading.main_thread() else {}
-    if flags and (slurm := _slurm(trainer)) is not None and slurm.requeue_signal is not None:
+def handling_signals(trainer: Trainer) -> Iterator[Signals]:
+    """Turn SIGTERM, SLURM's warning and the first Ctrl-C into flags that the loop acts on."""
+    loop, context = trainer.fit_loop, trainer.fit_loop.context
+    loop.preempted, trainer.received_sigterm, trainer.raised_flags = None, False, frozenset()
+    flags: dict[int, str] = {signal.SIGTERM: _SIGTERM}
+    if (slurm := _slurm(trainer)) is not None and slurm.requeue_signal is not None:
         flags[slurm.requeue_signal] = _REQUEUE
-    process, previous = os.getpid(), {number: signal.getsignal(number) for number in flags}
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler and savers_of(trainer):
+        flags[signal.SIGINT] = _CTRL_C
 
-    def handle(number: Any, frame: Any) -> None:
-        if os.getpid() != process:  # a process that the user forked has no loop to tell
-            os._exit(128 + number)
+    def note(number: int) -> None:
+        if number == signal.SIGINT and not (signals.is_training and _has_work_to_save(trainer)):
+            raise KeyboardInterrupt
         trainer.received_sigterm = trainer.received_sigterm or flags[number] == _SIGTERM
         trainer.strategy.flags.post(flags[number])
-        if callable(handler := previous[number]):
-            handler(number, frame)
+        if trainer.world_size == 1:
+            context.stops_now = True
+            _note(trainer, [flags[number]])
 
-    for number in flags:
-        signal.signal(number, handle)
+    def save_and_exit(frames: list[Any]) -> NoReturn:
+        try:
+            _save_cut_off(trainer, frames)
+            context.run.end(trainer, SIGTERMException())
+        finally:
+            os._exit(128 + (signals.received or signal.SIGTERM))
+
+    signals = Signals(
+        flags, note, save_and_exit, is_forwarded=getattr(trainer.strategy.launcher, "returns_results", False)
+    )
     try:
-        with workers_shielded(flags):
-            yield
+        with signals:
+            yield signals
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        trainer.strategy.flags.pending.difference_update((_SIGTERM, _REQUEUE, _SHOULD_STOP))
-    if trainer.received_sigterm:  # it came after the last step, with nothing left to save
+        trainer.strategy.flags.pending.difference_update((*_STOPS, _SHOULD_STOP))
+        context.stops_now = False
+    if trainer.received_sigterm:  # it came during the teardown
         raise SIGTERMException
+
+
+def _has_work_to_save(trainer: Trainer) -> bool:
+    is_idle = trainer.sanity_checking or trainer.fast_dev_run or trainer.fit_loop.resuming is not None
+    return bool(savers_of(trainer)) and trainer.progress.total_batches > 0 and not is_idle
+
+
+@contextlib.contextmanager
+def saving_when_cut_off(trainer: Trainer, signals: Signals) -> Iterator[None]:
+    """Around the training: save also if the loop cannot reach the place where it acts on a signal."""
+    signals.is_training = True
+    try:
+        yield
+        agree_between_epochs(trainer)  # on a signal that came in the closing hooks
+    except (Exception, Stalled) as error:
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        lost_output = isinstance(error, BrokenPipeError) and output_is_closed()
+        # After any other error the weights may be half updated, and must not replace a sound checkpoint.
+        if not (lost_output or (signals.received and is_fetching(frames))):
+            raise
+        signals.outlive_closed_output()
+        _save_cut_off(trainer, frames)
+        if not signals.received:
+            raise
+        raise (KeyboardInterrupt if signals.received == signal.SIGINT else SIGTERMException) from None
+    finally:
+        signals.is_training = False
+
+
+def _save_cut_off(trainer: Trainer, frames: list[Any]) -> None:
+    """Save without counting on the other ranks, which may be waiting for this one inside their step."""
+    trainer.state.status = TrainerStatus.INTERRUPTED
+    if (feed := trainer.fit_loop.data.feed) is None or not _has_work_to_save(trainer):
+        return
+    feed.abandon_fetch(frames)
+    if _REQUEUE in (trainer.fit_loop.preempted, *trainer.strategy.flags.pending):
+        _save_and_requeue(trainer, together=False)
+    else:
+        _save_last(trainer, "in the middle of an epoch", together=False)
+    _wait_for_writes(trainer)
 
 
 def _note(trainer: Trainer, flags: Any) -> None:
@@ -69,7 +118,7 @@ def _note(trainer: Trainer, flags: Any) -> None:
     if _SHOULD_STOP in flags:
         trainer.should_stop = True
     loop = trainer.fit_loop
-    loop.preempted = loop.preempted or next((flag for flag in (_REQUEUE, _SIGTERM) if flag in flags), None)
+    loop.preempted = loop.preempted or next((flag for flag in _STOPS if flag in flags), None)
 
 
 def act_on_flags(trainer: Trainer) -> None:
@@ -92,7 +141,7 @@ def until_preempted(trainer: Trainer, batches: Iterator[Any]) -> Iterator[Any]:
     flags = trainer.strategy.flags
     for step, batch in enumerate(batches):
         yield batch
-        if trainer.fit_loop.preempted or not flags.foresee(step).isdisjoint((_SIGTERM, _REQUEUE)):
+        if trainer.fit_loop.preempted or not flags.foresee(step).isdisjoint(_STOPS):
             break
     for pending in trainer.strategy.exchange(list(flags.pending), "the end of a validation loader"):
         _note(trainer, pending)
@@ -112,63 +161,41 @@ def agree_between_epochs(trainer: Trainer) -> None:
 
 def stop(trainer: Trainer) -> NoReturn:
     """Save where the next run will look, and exit."""
-    savers = _savers(trainer)
-    if trainer.fit_loop.preempted == _REQUEUE:
-        number = trainer.strategy.broadcast(max(requeue_checkpoints(trainer.default_root_dir), default=0) + 1)
-        trainer.save_checkpoint(os.path.join(trainer.default_root_dir, f"hpc_ckpt_{number}.ckpt"))
-        getattr(trainer.strategy.checkpoint_io, "wait", lambda: None)()
-        if trainer.is_global_zero:
-            _slurm(trainer).requeue()
-    elif savers and not trainer.sanity_checking and not trainer.fast_dev_run:
-        saver = next((it for it in savers if it.save_last and not it.save_weights_only), savers[0])
-        path = saver.last_model_path = saver._last_path(trainer, saver._monitor_candidates(trainer))
-        if trainer.is_global_zero:
-            note = {"folders": [it.dirpath for it in savers], "only_for_resuming": None if saver.save_last else path}
-            with files.atomic_write(_note_path(trainer)) as file:
-                file.write(json.dumps(note).encode())
+    cause = trainer.fit_loop.preempted
+    if cause == _REQUEUE:
+        _save_and_requeue(trainer, together=True)
+    elif savers_of(trainer) and not trainer.sanity_checking and not trainer.fast_dev_run:
+        _save_last(trainer, f"on {cause}", together=True)
+    raise KeyboardInterrupt if cause == _CTRL_C else SIGTERMException
+
+
+def _save(trainer: Trainer, path: str, together: bool) -> None:
+    if together:
         trainer.save_checkpoint(path)
-        rank_zero_info(f"Stopping on SIGTERM. Saved {path}; `fit(..., ckpt_path='last')` goes on from there.")
-    raise SIGTERMException
+    else:
+        checkpoints.save(trainer, path, False, None, may_be_alone=True)
 
 
-def requeue_checkpoints(folder: str) -> dict[int, str]:
-    """The checkpoints of a requeued SLURM job by their numbers, newest first."""
-    matches = filter(None, (re.fullmatch(r"hpc_ckpt_(\d+)\.ckpt", name) for name in files.listdir(folder)))
-    return dict(sorted(((int(match[1]), os.path.join(folder, match[0])) for match in matches), reverse=True))
+def _wait_for_writes(trainer: Trainer) -> None:
+    getattr(trainer.strategy.checkpoint_io, "wait", lambda: None)()
 
 
-def _savers(trainer: Trainer) -> list[ModelCheckpoint]:
-    return [callback for callback in trainer.callbacks if isinstance(callback, ModelCheckpoint)]
+def _save_and_requeue(trainer: Trainer, together: bool) -> None:
+    number = max(markers.requeue_checkpoints(trainer.default_root_dir), default=0) + 1
+    number = trainer.strategy.broadcast(number) if together else number
+    _save(trainer, os.path.join(trainer.default_root_dir, f"hpc_ckpt_{number}.ckpt"), together)
+    _wait_for_writes(trainer)
+    if trainer.is_global_zero or not together:
+        _slurm(trainer).requeue()
 
 
-def _note_path(trainer: Trainer) -> str:
-    """Where a pre-empted run says which folders it used, since the next one's logger will choose a new version."""
-    command = "\0".join([os.path.basename(sys.argv[0]), *sys.argv[1:], type(trainer.lightning_module).__qualname__])
-    return os.path.join(trainer.default_root_dir, f".preempted-{zlib.crc32(os.fsencode(command)):08x}.json")
-
-
-def _read_note(trainer: Trainer) -> dict[str, Any] | None:
-    if not files.exists(_note_path(trainer)):
-        return None
-    with files.open_file(_note_path(trainer)) as file:
-        return json.load(file)
-
-
-def return_to_preempted_folders(trainer: Trainer) -> None:
-    note = trainer.strategy.broadcast(_read_note(trainer) if trainer.is_global_zero else None)
-    for saver, folder in zip(_savers(trainer), note["folders"] if note else (), strict=False):
-        if saver._folder_is_derived:
-            saver.dirpath = folder
-
-
-def clear_after_finished_run(trainer: Trainer) -> None:
-    """Leave the files that an uninterrupted run would have: none that only served to resume."""
-    savers = _savers(trainer)
-    note = _read_note(trainer) if savers and trainer.is_global_zero else None
-    if note is None or note["folders"] != [saver.dirpath for saver in savers]:
+def _save_last(trainer: Trainer, occasion: str, together: bool) -> None:
+    savers = savers_of(trainer)
+    saver = next((it for it in savers if it.save_last and not it.save_weights_only), savers[0])
+    if (path := saver._claim_last_path(trainer, together)) is None:
         return
-    spare = note["only_for_resuming"]
-    newer = [it.best_model_path for it in savers if it.best_model_path and files.exists(it.best_model_path)]
-    if spare and files.exists(spare) and newer:
-        trainer.strategy.remove_checkpoint(spare)
-    files.remove(_note_path(trainer))
+    if not saver.save_last:
+        trainer.fit_loop.context.run.record.spare = whole_path(path)
+    _save(trainer, path, together)
+    say = rank_zero_info if together else log.info
+    say(f"Stopping {occasion}. Saved {path}; the same command with `ckpt_path='last'` goes on from there.")

@@ -316,6 +316,11 @@ class TrainerProperties:
         return self.strategy.broadcast(folder)
 
     @property
+    def run_id(self) -> str | None:
+        """The id of the run that was fitted last. Its checkpoints and its record carry it, and a resume keeps it."""
+        return None if self._context.run is None else self._context.run.record.id
+
+    @property
     def ckpt_path(self) -> Any:
         """The checkpoint that the latest run restored. One that you assign is used by every later run."""
         return self._context.ckpt_path

@@ -22,6 +22,8 @@ from fulmen.trainer.hyperparameters import drop_unpicklable_hyperparameters, log
 from fulmen.trainer.profiling import profiled
 from fulmen.trainer.resuming import checkpoints, locate
 from fulmen.trainer.resuming.best import restore_best_weights
+from fulmen.trainer.resuming.identity import Identity, count_fit, forget_fit, identify, shapes_of
+from fulmen.trainer.resuming.search import Choice
 from fulmen.trainer.states import RunningStage, TrainerFn, TrainerStatus
 from fulmen.trainer.step.combinations import check_combinations
 from fulmen.utilities.exceptions import SIGTERMException, TunerExit
@@ -45,19 +47,21 @@ class Request:
     weights_only: bool | None
     parts: frozenset[str] = frozenset(checkpoints.PARTS)
     compiler: Callable[[Any], Any] | None = None
+    identity: Identity = dataclasses.field(default_factory=Identity)
 
 
 def launch(trainer: Trainer, request: Request) -> Any:
     """Carry out the run here, or in the processes that the strategy starts."""
     launcher = trainer.strategy.launcher
     try:
-        if launcher is None:
-            return run(trainer, request)
-        if not launcher.returns_results:
-            return launcher.launch(run, trainer, request)
-        for logger in trainer.loggers:
-            _ = logger.version  # chosen now, so that all processes and later runs agree on it
-        return spawned.adopt(trainer, request.context, launcher.launch(_run_spawned, trainer, request))
+        with _identified(trainer, request):
+            if launcher is None:
+                return run(trainer, request)
+            if not launcher.returns_results:
+                return launcher.launch(run, trainer, request)
+            for logger in trainer.loggers:
+                _ = logger.version  # chosen now, so that all processes and later runs agree on it
+            return spawned.adopt(trainer, request.context, launcher.launch(_run_spawned, trainer, request))
     except BaseException as error:
         trainer.state.status, trainer.state.stage = TrainerStatus.INTERRUPTED, None
         if not isinstance(error, KeyboardInterrupt):
@@ -66,6 +70,25 @@ def launch(trainer: Trainer, request: Request) -> Any:
         if trainer.dialect.exits_on_keyboard_interrupt:
             sys.exit(1)
         return None
+
+
+@contextlib.contextmanager
+def _identified(trainer: Trainer, request: Request) -> Iterator[None]:
+    """Note what is trained, and which fit of the program this is. Only the caller's process sees all of those."""
+    if trainer.state.fn is not TrainerFn.FITTING:
+        request.identity = identify(trainer) if request.ckpt_path in ("last", "hpc") else request.identity
+        yield
+        return
+    request.identity, earlier = identify(trainer), request.context.run
+    goes_on = earlier is not None and request.ckpt_path is None and trainer.progress.total_batches > 0
+    request.context.run = earlier if goes_on else None
+    fit = count_fit(
+        trainer, request.identity, locate.may_resume(request.ckpt_path), earlier.identity if goes_on else None
+    )
+    yield
+    fit.is_finished = True
+    if not trainer.progress.total_batches and not trainer.global_step:
+        forget_fit(fit)
 
 
 def _run_spawned(trainer: Trainer, request: Request) -> Any:
@@ -82,7 +105,8 @@ def run(trainer: Trainer, request: Request) -> Any:
         try:
             checkpoint = _set_up(trainer, request, stack)
             if fitting:
-                stack.enter_context(preemption.handling_signals(trainer))
+                stack.push(lambda _, error, __: context.run.end(trainer, error))
+                signals = stack.enter_context(preemption.handling_signals(trainer))
                 hooks.on_all("on_fit_start")
             log_hyperparameters(trainer)
             if checkpoint is not None and fitting:
@@ -91,14 +115,15 @@ def run(trainer: Trainer, request: Request) -> Any:
             if not trainer.dialect.always_zero_grad_for_validation:
                 trainer.lightning_module.zero_grad()
             if fitting:
+                context.run.begin(trainer)
                 _check_sanity(trainer, context)
-                with _training(context):
+                with _training(context), preemption.saving_when_cut_off(trainer, signals):
                     trainer.fit_loop.run()
                 restore_best_weights(trainer, request.weights_only)
             results = None if fitting else trainer._active_loop.run()
             _release(trainer, context)
             if fitting:
-                preemption.clear_after_finished_run(trainer)
+                locate.clear_after_finished_run(trainer, context.run)
                 hooks.on_all("on_fit_end")
             _tear_down(trainer, context)
         except TunerExit:
@@ -154,13 +179,19 @@ def _set_up(trainer: Trainer, request: Request, stack: contextlib.ExitStack) -> 
     strategy.barrier("after setup")
 
     def restore() -> dict[str, Any] | None:
-        context.ckpt_path, checkpoint = locate.load(trainer, request.ckpt_path, request.weights_only)
+        identity = request.identity
+        context.ckpt_path, checkpoint, choice = locate.load(trainer, request.ckpt_path, request.weights_only, identity)
+        if stage is TrainerFn.FITTING and (context.run is None or checkpoint is not None):
+            continued = checkpoint if "progress" in request.parts else None
+            context.run = locate.run_to_fit(trainer, identity, continued, choice if continued else Choice([]))
         if checkpoint is not None:
+            locate.follow_move(trainer, checkpoint)
             checkpoints.restore_modules(trainer, checkpoint, request.parts)
         return checkpoint
 
     late, early = strategy.restore_checkpoint_after_setup, dialect.weights_before_configure_model
     early = early and not is_overridden("configure_model", module)
+    request.identity.shapes = shapes_of(module)
     checkpoint = restore() if early and not late else None
     for name in ("configure_sharded_model", "configure_model"):
         if is_overridden(name, module):
@@ -170,6 +201,7 @@ def _set_up(trainer: Trainer, request: Request, stack: contextlib.ExitStack) -> 
                 strategy.precision_plugin.module_init_context(),
             ):
                 hooks.on_module(name)
+            request.identity.shapes = request.identity.shapes if early else shapes_of(module)
     checkpoint = restore() if not early and not late else checkpoint
     strategy.setup(trainer)
     if context.options.activation_checkpointing and stage is TrainerFn.FITTING:

@@ -28,7 +28,7 @@ def collect(trainer: Trainer, context: RunContext, results: Any) -> dict[str, An
         "callbacks": {callback.state_key: callback.state_dict() for callback in trainer.callbacks},
         "folders": {saver.state_key: saver.dirpath for saver in savers},
     }
-    position = (context.progress, context.ckpt_path, trainer.state, trainer.should_stop)
+    position = (context.progress, context.ckpt_path, trainer.state, trainer.should_stop, context.run)
     return {**move_data_to_device(outcome, "cpu"), "position": position}
 
 
@@ -42,7 +42,7 @@ def adopt(trainer: Trainer, context: RunContext, outcome: dict[str, Any] | None)
             module.configure_model()
         # Layers that `setup` made exist only in the other processes.
         load_plain_state_dict(module, outcome["weights"], strict=False)
-    context.progress, context.ckpt_path, trainer.state, trainer.should_stop = outcome["position"]
+    context.progress, context.ckpt_path, trainer.state, trainer.should_stop, context.run = outcome["position"]
     context.reports.replace_values(outcome["reports"])
     for callback in trainer.callbacks:
         if callback.state_key in outcome["folders"]:

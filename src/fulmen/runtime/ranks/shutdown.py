@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from fulmen.runtime.ranks.gpu import probe
+from fulmen.storage.checkpoint_io import is_writing_in_background
 
 GRACE_SECONDS = 4.0  # for the main thread to meet the error itself, run its hooks and begin a save
 
@@ -35,7 +36,8 @@ def abort(reason: str, blocked: bool = False) -> NoReturn:
             with contextlib.suppress(OSError, ValueError):
                 print(f"\n{reason}", file=sys.stderr, flush=True)
         time.sleep(0 if blocked else GRACE_SECONDS)
-        while _writes and not probe.is_stuck():  # a write cannot get weights from a GPU that waits for a dead rank
+        # A write cannot get weights from a GPU that waits for a dead rank. One in the background has its own copy.
+        while (_writes and not probe.is_stuck()) or is_writing_in_background():
             time.sleep(0.1)
         for process in (*children, *multiprocessing.active_children()):
             process.kill()

@@ -314,7 +314,7 @@ class EvaluationLoop(InferenceLoop):
             if store.has_step_values and trainer.loggers:
                 context.write_row(context.reports.publish(), step=self.steps_logged[store.loader_idx or 0])
             self.steps_logged[store.loader_idx or 0] += 1
-        if trainer.received_sigterm and trainer.world_size == 1:
+        if context.stops_now:
             preemption.stop(trainer)
 
     def _sync_step(self) -> None:

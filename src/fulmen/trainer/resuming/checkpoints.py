@@ -6,10 +6,13 @@ import warnings
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
+from fulmen._torch import has_stateful_comm_hook
 from fulmen.callbacks import Checkpoint, EarlyStopping
 from fulmen.core.hparams import HyperparametersMixin
 from fulmen.runtime import buckets, frozen
+from fulmen.runtime.ranks import shutdown
 from fulmen.storage.migrations import FORMAT_VERSION, upgraded
+from fulmen.storage.stamps import stamp_in
 from fulmen.trainer.progress import BATCH_END, EPOCH_END, EPOCH_START
 from fulmen.trainer.resuming import resume
 from fulmen.trainer.resuming.loop_state import dump_loops, read_progress
@@ -36,8 +39,11 @@ def check_parts(restore: Collection[str] | str | None) -> frozenset[str]:
     return frozenset(parts)
 
 
-def save(trainer: Trainer, path: Any, weights_only: bool, storage_options: Any) -> None:
-    """Write a checkpoint. It holds every rank's position if all call this, and never waits for one that will not."""
+def save(trainer: Trainer, path: Any, weights_only: bool, storage_options: Any, may_be_alone: bool = False) -> None:
+    """Write a checkpoint. It holds every rank's position if all call this, and never waits for one that will not.
+
+    With `may_be_alone`, a rank other than 0 writes the file itself if not all come.
+    """
     strategy = trainer.strategy
     _log_pending_row(trainer.fit_loop)
     position = None if weights_only else _position(trainer.fit_loop)
@@ -48,10 +54,16 @@ def save(trainer: Trainer, path: Any, weights_only: bool, storage_options: Any) 
             raise RuntimeError(problem)
         warnings.warn(problem, stacklevel=3)  # a second error would hide the one that ended the run
         return
-    checkpoint = dump(trainer, weights_only, positions or [position])
+    checkpoint, run = dump(trainer, weights_only, positions or [position]), trainer.fit_loop.context.run
     for saver in trainer.checkpoint_callbacks:
         saver._trim(trainer, checkpoint, path)
-    strategy.save_checkpoint(checkpoint, path, storage_options=storage_options)
+    if run is not None and (stamp := stamp_in(checkpoint)) is not None:
+        run.note_save(trainer, path, stamp)
+    if positions is None and may_be_alone and not strategy.is_global_zero:
+        with shutdown.postponed():
+            strategy.checkpoint_io.save_checkpoint(checkpoint, path)
+    else:
+        strategy.save_checkpoint(checkpoint, path, storage_options=storage_options)
     if positions is not None and not trainer.interrupted:
         strategy.barrier("Trainer.save_checkpoint")
 
@@ -133,6 +145,8 @@ def dump(trainer: Trainer, weights_only: bool, positions: list[Any] | None = Non
             checkpoint[_SCALER_KEYS[trainer.dialect.nested_loop_state] if name == _SCALER_KEYS[0] else name] = state
         precision.on_save_checkpoint(checkpoint)
         checkpoint["fulmen"] = _extras(trainer, positions or [None])
+    if (run := trainer.fit_loop.context.run) is not None:
+        checkpoint.setdefault("fulmen", {"format": FORMAT_VERSION})["run"] = run.stamp(trainer, not weights_only)
     for owner in (module, datamodule):
         if isinstance(owner, HyperparametersMixin) and owner.hparams:
             checkpoint.update(_hyperparameters(owner))
@@ -240,6 +254,10 @@ def _resume(trainer: Trainer, checkpoint: dict[str, Any], parts: frozenset[str])
             _as_if_from_all(ranks[0], extras["world_size"]),
             ["only one of its ranks took part in saving it"],
         )
+    if has_stateful_comm_hook(trainer.strategy.model):
+        inexact.append("the state of DDP's communication hook is not saved")
+    if getattr(trainer.strategy.model, "static_graph", False) is True and trainer.world_size > 2:
+        inexact.append("with static_graph=True, DDP adds up the ranks' gradients in another order at first")
     return resume.ExactResume(trainer.fit_loop, ranks, inexact)
 
 
