@@ -27,7 +27,7 @@ LAYERS = [
     ["trainer"],
     ["tuner"],
     ["legacy"],
-    ["cli", "command", "compat", "demos", "pytorch", "__init__", "__main__"],
+    ["cli", "command", "compat", "demos", "loops", "pytorch", "__init__", "__main__"],
 ]
 # Packages that lower layers may import inside a function, when a program turns out to need them.
 ON_DEMAND = ("legacy", "tuner", "compat.connectors")
@@ -42,6 +42,7 @@ def imports(node, in_function=False):
     """Our modules that code imports, each with whether that happens inside a function."""
     if isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING"):
         node.body = [it for it in node.body if getattr(it, "module", None) not in IN_HOOK_SIGNATURES]
+        node.body = [it for it in node.body if "fulmen.pytorch." not in ast.unparse(it)]  # stubs, which hold no code
     if isinstance(node, (ast.Import, ast.ImportFrom)):
         assert not getattr(node, "level", 0), "Imports are absolute."
         prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""

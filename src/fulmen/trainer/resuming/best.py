@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fulmen.trainer.resuming.checkpoints import restore_modules
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
