@@ -10,7 +10,7 @@ PYTEST = -m pytest $(PARALLEL) $(PYTEST_ARGS)
 # Tests start many processes, and without cached bytecode each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick lint format test-peers test-integrations test-clients test-xla bench clean
+.PHONY: demo test test-quick lint format test-peers test-integrations test-large test-large-quick test-clients test-xla bench clean
 
 demo: .venv/demo.stamp
 	.venv/bin/python examples/digits.py
@@ -36,6 +36,15 @@ test-peers: .venv-peers/peers.stamp .venv-peers/lightning-1.9
 test-integrations: .venv-integrations/integrations.stamp
 	.venv-integrations/bin/python $(PYTEST) tests/integrations
 
+# DeepSpeed then compiles nothing when it is installed, and runs on the CPU.
+test-large test-large-quick: export DS_ACCELERATOR = cpu
+test-large test-large-quick: export DS_BUILD_OPS = 0
+test-large: .venv-large/large.stamp
+	.venv-large/bin/python $(PYTEST) tests/large
+
+test-large-quick: .venv-large/large.stamp
+	.venv-large/bin/python $(PYTEST) tests/large -m "not thorough"
+
 test-clients: .venv-clients/clients.stamp
 	FULMEN_CLIENTS_19=$(CURDIR)/.venv-clients/lightning-1.9 .venv-clients/bin/python -m pytest tests/clients $(PYTEST_ARGS)
 
@@ -51,6 +60,8 @@ test-xla: .venv-xla/xla.stamp
 bench: .venv-bench/bench.stamp
 	.venv-bench/bin/python benchmarks/compare.py $(BENCH_ARGS)
 	.venv-bench/bin/python benchmarks/recipe.py
+	.venv-bench/bin/python benchmarks/language_model.py
+	.venv-bench/bin/python benchmarks/memory.py
 	.venv-bench/bin/python benchmarks/scaling.py
 
 clean:

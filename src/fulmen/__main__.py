@@ -8,6 +8,7 @@ USAGE = """usage: fulmen COMMAND ...
 commands:
   run      run a Python program, with Lightning's packages resolving to fulmen
   inspect  show what a checkpoint holds, without running code from it
+  export   write a checkpoint's weights as a safetensors file
 
 `fulmen COMMAND --help` tells more. `fulmen --version` prints the version."""
 
@@ -15,7 +16,7 @@ commands:
 def main() -> int:
     """Run the command in `sys.argv`, and return its exit status."""
     command, *arguments = sys.argv[1:] or [""]
-    if command in ("run", "inspect"):
+    if command in ("run", "inspect", "export"):
         return importlib.import_module(f"fulmen.command.{command}").main(arguments)
     if command in ("-h", "--help", "--version"):
         print(f"fulmen {sys.modules['fulmen'].__version__}" if command == "--version" else USAGE)

@@ -395,6 +395,12 @@ def archive_records(file: IO[bytes]) -> list[str] | None:
     return torch._C.PyTorchFileReader(file).get_all_records() if torch.serialization._is_zipfile(file) else None
 
 
+def fsspec_checkpoint_writer(folder: str) -> Any:
+    from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
+
+    return FsspecWriter(folder)
+
+
 def fsspec_checkpoint_reader(folder: str) -> Any:
     """The reader of torch's distributed checkpoints that also takes remote folders."""
     from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader

@@ -87,7 +87,7 @@ def test_ranks_of_one_machine_share_a_filesystem():
 def test_retired_products_name_their_alternative():
     with pytest.raises(NotImplementedError, match=r"Horovod.*ddp"):
         retired.HorovodStrategy()
-    with pytest.raises(NotImplementedError, match=r"DeepSpeed.*fsdp"):
+    with pytest.raises(FileNotFoundError, match="no DeepSpeed checkpoint"):
         L.pytorch.utilities.deepspeed.convert_zero_checkpoint_to_fp32_state_dict("a", "b")
 
 

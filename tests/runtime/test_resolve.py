@@ -91,7 +91,7 @@ def test_what_the_cpu_cannot_do_falls_back_with_a_warning():
         ({"precision": 64, "plugins": plugins.HalfPrecision()}, ValueError, ValueError, "Keep one"),
         ({"plugins": ["amp"]}, MisconfigurationException, TypeError, "'amp'"),
         ({"plugins": [TorchCheckpointIO(), TorchCheckpointIO()]}, MisconfigurationException, ValueError, "Keep one"),
-        ({"strategy": "deepspeed_stage_2"}, MisconfigurationException, NotImplementedError, "DeepSpeed.*fsdp"),
+        ({"strategy": "ddp_sharded"}, MisconfigurationException, NotImplementedError, "FairScale.*fsdp"),
         ({"strategy": "horovod"}, MisconfigurationException, NotImplementedError, "Horovod.*ddp"),
         ({"accelerator": "ipu"}, MisconfigurationException, NotImplementedError, "IPU"),
     ],
@@ -123,12 +123,15 @@ def test_gpus_that_are_not_there(four_gpus, devices, error):
         CUDAAccelerator.parse_devices(devices)
 
 
-@pytest.mark.parametrize(
-    "kind", [strategies.DeepSpeedStrategy, plugins.BitsandbytesPrecision, plugins.TransformerEnginePrecision]
-)
-def test_unsupported_classes_name_an_alternative(kind):
+def test_a_missing_package_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    with pytest.raises(ModuleNotFoundError, match="'bitsandbytes' extra"):
+        plugins.BitsandbytesPrecision("nf4")
+
+
+def test_unsupported_classes_name_an_alternative():
     with pytest.raises(NotImplementedError, match=r"does not support .*\. Use "):
-        kind(anything=1)
+        plugins.TransformerEnginePrecision(anything=1)
 
 
 def test_flags_from_the_command_line(monkeypatch):

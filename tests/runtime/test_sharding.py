@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.data import DataLoader, TensorDataset
 
 from fulmen import Fabric
-from fulmen.plugins import AsyncCheckpointIO
+from fulmen.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from fulmen.runtime.strategies.fsdp import select_modules
 from fulmen.strategies import FSDPStrategy, ModelParallelStrategy
 from fulmen.utilities.exceptions import MisconfigurationException
@@ -235,8 +235,8 @@ def test_bad_settings():
         FSDPStrategy(state_dict_type="shard")
     with pytest.raises(TypeError, match="param_init_fn"):
         FSDPStrategy(param_init_fn=print)
-    with pytest.raises(MisconfigurationException, match="AsyncCheckpointIO would go unused"):
-        Fabric(accelerator="cpu", strategy="fsdp", plugins=AsyncCheckpointIO())
+    with pytest.raises(MisconfigurationException, match="Own would go unused"):
+        Fabric(accelerator="cpu", strategy="fsdp", plugins=AsyncCheckpointIO(type("Own", (TorchCheckpointIO,), {})()))
     with pytest.raises(RuntimeError, match="must be the number of ranks, 2"):
         _ = Fabric(
             accelerator="cpu", devices=2, strategy=ModelParallelStrategy(2, 2)

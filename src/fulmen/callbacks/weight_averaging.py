@@ -9,8 +9,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim.swa_utils import AveragedModel
 
+from fulmen._torch import is_dtensor
 from fulmen.core.callback import Callback
 from fulmen.runtime.state import plain_key
+from fulmen.runtime.strategies.sharded import ShardedStrategy, reshard
+from fulmen.utilities.apply_func import apply_to_collection
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.overrides import ignores_batch
 from fulmen.utilities.rank_zero import rank_zero_warn
@@ -22,22 +25,42 @@ if TYPE_CHECKING:
 
 def refuse_sharding(callback: Callback, trainer: Trainer) -> None:
     """A second copy of the model cannot follow parameters that a strategy has cut into shards."""
-    if {"FSDPStrategy", "ModelParallelStrategy"} & {kind.__name__ for kind in type(trainer.strategy).__mro__}:
-        raise MisconfigurationException(f"{type(callback).__name__} needs whole parameters: use DDP or one device.")
+    if isinstance(trainer.strategy, ShardedStrategy) or trainer.strategy.holds_gradients:
+        raise MisconfigurationException(
+            f"{type(callback).__name__} needs whole parameters, which {type(trainer.strategy).__name__} does not keep."
+            " Use DDP or one device; WeightAveraging also works with FSDP."
+        )
 
 
 def _tensors(module: torch.nn.Module) -> Any:
     return itertools.chain(module.parameters(), module.buffers())
 
 
+class _Shards(torch.nn.Module):
+    """This rank's shards of a module's tensors, as a plain module that shares their memory and can be copied."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__()
+        reshard(module)
+        for index, tensor in enumerate(module.parameters()):
+            self.register_parameter(f"parameter_{index}", torch.nn.Parameter(_local(tensor), requires_grad=False))
+        for index, buffer in enumerate(module.buffers()):
+            self.register_buffer(f"buffer_{index}", _local(buffer))
+
+
+def _local(tensor: Any) -> torch.Tensor:
+    return tensor.detach().to_local() if is_dtensor(tensor) else tensor.detach()
+
+
 class WeightAveraging(Callback):
     """Keeps a `torch.optim.swa_utils.AveragedModel`, which takes all the arguments; `should_update` says when.
 
     From its first update on, the average is what validation sees, what checkpoints hold as `state_dict`, and
-    what the model holds after the fit.
+    what the model holds after the fit. Under FSDP, each rank averages its own shards.
     """
 
     _swapped = False
+    _is_sharded = False
 
     def __init__(self, device: torch.device | str | int | None = None, use_buffers: bool = True, **kwargs: Any) -> None:
         self._device = torch.device(device) if isinstance(device, str) else device
@@ -56,11 +79,27 @@ class WeightAveraging(Callback):
         return self._average_model is not None and bool(self._average_model.n_averaged)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == "fit":
+        if stage != "fit":
+            return
+        self._is_sharded, self._average_model = isinstance(trainer.strategy, ShardedStrategy), None
+        if not self._is_sharded:
             refuse_sharding(self, trainer)
             pl_module.configure_model()  # the copy needs every layer
             device = pl_module.device if self._device is None else self._device
             self._average_model = AveragedModel(pl_module, device, use_buffers=self._use_buffers, **self._kwargs)
+
+    def _live(self, pl_module: LightningModule) -> torch.nn.Module:
+        """What is averaged. The average of shards is made on first use, as they do not exist yet in `setup`."""
+        if not self._is_sharded:
+            return pl_module
+        shards = _Shards(pl_module)
+        if self._average_model is None:
+            self._average_model = AveragedModel(shards, self._device, use_buffers=self._use_buffers, **self._kwargs)
+        return shards
+
+    def _update(self, pl_module: LightningModule) -> None:
+        live = self._live(pl_module)
+        self._average_model.update_parameters(live)
 
     @ignores_batch
     def on_train_batch_end(
@@ -68,13 +107,13 @@ class WeightAveraging(Callback):
     ) -> None:
         steps = trainer.global_step
         if steps > self._latest_update_step and self.should_update(step_idx=steps - 1):
-            self._average_model.update_parameters(pl_module)
+            self._update(pl_module)
             self._latest_update_step = steps
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         epoch = trainer.current_epoch
         if epoch > self._latest_update_epoch and self.should_update(epoch_idx=epoch):
-            self._average_model.update_parameters(pl_module)
+            self._update(pl_module)
             self._latest_update_epoch = epoch
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -101,8 +140,11 @@ class WeightAveraging(Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._average_model is None:
             return
-        current = checkpoint["state_dict"]
-        average = self._average_model.module.state_dict() if self._has_average else current
+        current = average = checkpoint["state_dict"]
+        if self._has_average and self._is_sharded:
+            average = self._other_sharded_state(trainer, pl_module)
+        elif self._has_average:
+            average = self._average_model.module.state_dict()
         average = {plain_key(name): value for name, value in average.items()}
         if self._swapped:
             current, average = average, current
@@ -110,27 +152,34 @@ class WeightAveraging(Callback):
         rest = self._average_model.state_dict().items()
         checkpoint["averaging_state"] = {name: value for name, value in rest if not name.startswith("module.")}
 
+    def _other_sharded_state(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
+        """The weights that the module does not hold now, in the form in which the strategy saves them."""
+        self._swap_models(pl_module)
+        state = apply_to_collection(trainer.strategy.lightning_module_state_dict(), torch.Tensor, torch.clone)
+        self._swap_models(pl_module)
+        return state
+
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self._average_model is None or trainer.state.fn != "fit":
+        if (self._average_model is None and not self._is_sharded) or trainer.state.fn != "fit":
             return  # an evaluation wants the average, which the model has just loaded
-        self._average_model.module.load_state_dict(pl_module.state_dict())
+        live = self._live(pl_module)
+        self._average_model.module.load_state_dict(live.state_dict())
         if "current_model_state" in checkpoint:
             self._average_model.load_state_dict(checkpoint["averaging_state"], strict=False)
             saved = checkpoint["current_model_state"]
-            names = {plain_key(name): name for name in pl_module.state_dict()}
-            pl_module.load_state_dict({names[key]: saved[key] for key in saved if key in names}, strict=False)
+            trainer.strategy.load_module_state_dict(pl_module, saved, strict=False)
         else:
             rank_zero_warn(f"The checkpoint holds no average, so {type(self).__name__} starts a new one.")
 
     def _swap_models(self, pl_module: LightningModule) -> None:
-        for average, current in zip(_tensors(self._average_model.module), _tensors(pl_module), strict=True):
+        for average, current in zip(_tensors(self._average_model.module), _tensors(self._live(pl_module)), strict=True):
             kept = average.data.clone()
             average.data.copy_(current.data)
             current.data.copy_(kept)
         self._swapped = not self._swapped
 
     def _copy_average_to_current(self, pl_module: LightningModule) -> None:
-        for average, current in zip(_tensors(self._average_model.module), _tensors(pl_module), strict=True):
+        for average, current in zip(_tensors(self._average_model.module), _tensors(self._live(pl_module)), strict=True):
             current.data.copy_(average.data)
 
 

@@ -81,7 +81,7 @@ def _runif_reasons(**needs: Any) -> tuple[list[str], dict[str, bool]]:
         "skip_windows": lambda _: sys.platform != "win32",
         "linux_only": lambda _: sys.platform == "linux",
         "standalone": lambda _: os.environ.get("PL_RUN_STANDALONE_TESTS") == "1",
-        "deepspeed": lambda _: False,
+        "deepspeed": lambda _: importlib.util.find_spec("deepspeed") is not None,
         "dynamo": lambda _: importlib.import_module("torch._dynamo").is_dynamo_supported(),
     }
     asked = {name: value for name, value in needs.items() if value or (name == "mps" and value is False)}

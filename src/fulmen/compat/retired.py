@@ -8,7 +8,7 @@ _CLASSES_OF_PRODUCT = {
     "Apex": "ApexMixedPrecisionPlugin",
     "Bagua": "BaguaEnvironment BaguaStrategy",
     "Colossal-AI": "ColossalAIPrecisionPlugin ColossalAIStrategy",
-    "DeepSpeed": "DeepSpeedLayerSummary DeepSpeedSummary",
+    "a summary class for DeepSpeed": "DeepSpeedLayerSummary DeepSpeedSummary",
     "FairScale": "DDPFullyShardedStrategy DDPShardedStrategy DDPSpawnShardedStrategy"
     " FullyShardedNativeMixedPrecisionPlugin ShardedNativeMixedPrecisionPlugin",
     "HPU": "HPUAccelerator HPUCheckpointIO HPUParallelStrategy HPUPrecisionPlugin SingleHPUStrategy",
@@ -27,11 +27,16 @@ globals().update(
 )
 
 
-def refuse_deepspeed(*args: Any, **kwargs: Any) -> NoReturn:
-    """Stands in for each of the DeepSpeed functions, which packages import whether or not they use them."""
-    refuse("DeepSpeed")
-
-
 def refuse_first_fsdp(*args: Any, **kwargs: Any) -> NoReturn:
     """Stands in for Lightning's helpers around `FullyShardedDataParallel`, which our `FSDPStrategy` does not use."""
     raise NotImplementedError("fulmen shards with `fully_shard`. Use `FSDPStrategy`'s own arguments and state dicts.")
+
+
+def deepspeed_param_size(p: Any) -> int:
+    """The elements of a parameter that ZeRO stage 3 may have sharded."""
+    return getattr(p, "ds_numel", p.numel())
+
+
+def remove_module_hooks(model: Any) -> NoReturn:
+    """Packages import this whether or not they use it."""
+    refuse("removing DeepSpeed's hooks by hand")

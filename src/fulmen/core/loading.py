@@ -11,6 +11,7 @@ import torch
 
 from fulmen.dialect import current_dialect
 from fulmen.runtime import frozen
+from fulmen.runtime.deepspeed import files as engine_files
 from fulmen.runtime.state import load_plain_state_dict
 from fulmen.storage import hparams_files, serialization, shards
 from fulmen.utilities.apply_func import move_data_to_device
@@ -44,7 +45,12 @@ def _present_devices(storage: Any, location: str) -> Any:
 
 
 def _read(path: Any, map_location: Any, weights_only: bool | None) -> dict[str, Any]:
-    folder = shards.find_folder(path) if isinstance(path, (str, os.PathLike)) else None
+    is_path = isinstance(path, (str, os.PathLike))
+    if is_path and engine_files.is_engines_folder(path):
+        return engine_files.read_rest(path, weights_only) | {
+            "state_dict": engine_files.whole_weights(path, weights_only)
+        }
+    folder = shards.find_folder(path) if is_path else None
     if folder is None:
         return serialization.load(path, map_location, weights_only)
     whole = shards.read(shards.open_lazily(folder, weights_only))  # on the CPU: shards have no one device

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from fulmen.compat.paths import names_of_lightning
+from fulmen.runtime.deepspeed.precision import DeepSpeedPrecision
 from fulmen.runtime.environments import (
     ClusterEnvironment,
     KubeflowEnvironment,
@@ -14,7 +15,8 @@ from fulmen.runtime.environments import (
 )
 from fulmen.runtime.layer_sync import LayerSync, TorchSyncBatchNorm
 from fulmen.runtime.precision import DoublePrecision, FSDPPrecision, HalfPrecision, MixedPrecision, Precision
-from fulmen.runtime.unsupported import BitsandbytesPrecision, DeepSpeedPrecision, TransformerEnginePrecision
+from fulmen.runtime.quantised import BitsandbytesPrecision
+from fulmen.runtime.unsupported import TransformerEnginePrecision
 from fulmen.runtime.xla.plugins import XLABf16Precision, XLACheckpointIO, XLAEnvironment, XLAPrecision
 from fulmen.storage.checkpoint_io import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 

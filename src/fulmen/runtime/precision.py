@@ -88,6 +88,7 @@ class Precision:
     """32-bit training, and the base of every precision plugin."""
 
     precision: str = "32-true"
+    changes_layers = False  # whether `convert_module` changes what a state dict holds, and so must precede loading one
     for_fabric = False  # set by `resolve`: Fabric casts around each forward, the Trainer around the whole step
 
     def connect(self, model: Module, optimizers: list[Optimizer], lr_schedulers: list[Any]) -> tuple[Any, Any, Any]:

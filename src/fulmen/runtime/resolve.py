@@ -33,6 +33,18 @@ for _name in ("fsdp", "fsdp_native"):
     StrategyRegistry.register(_name, f"{_HERE}.fsdp:FSDPStrategy", "Parameters sharded over the ranks")
 for _name in ("fsdp_cpu_offload", "fsdp_full_shard_offload", "fsdp_native_full_shard_offload"):
     StrategyRegistry.register(_name, f"{_HERE}.fsdp:FSDPStrategy", "Shards kept in host memory", cpu_offload=True)
+_OFFLOAD = {"stage": 3, "offload_optimizer": True, "offload_parameters": True}
+_TO_NVME = dict.fromkeys(("remote_device", "offload_params_device", "offload_optimizer_device"), "nvme")
+_DEEPSPEED: dict[str, dict[str, Any]] = {
+    "deepspeed": {},
+    **{f"deepspeed_stage_{stage}": {"stage": stage} for stage in (1, 2, 3)},
+    "deepspeed_stage_1_offload": {"stage": 1, "offload_optimizer": True},
+    "deepspeed_stage_2_offload": {"stage": 2, "offload_optimizer": True},
+    "deepspeed_stage_3_offload": _OFFLOAD,
+    "deepspeed_stage_3_offload_nvme": _OFFLOAD | _TO_NVME,
+}
+for _name, _arguments in _DEEPSPEED.items():
+    StrategyRegistry.register(_name, "fulmen.runtime.deepspeed.strategy:DeepSpeedStrategy", "ZeRO", **_arguments)
 
 # Fabric raises built-in exceptions where the Trainer raises its own.
 Error = Callable[[type[Exception]], type[Exception]]

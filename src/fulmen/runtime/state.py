@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from fulmen._torch import COMPILED_CHILD, is_dtensor, set_state_metadata, state_metadata
+from fulmen.runtime.quantised import for_plain_layers
 from fulmen.utilities.exceptions import did_you_mean
 from fulmen.utilities.rank_zero import rank_zero_warn
 
@@ -49,7 +50,7 @@ def load_plain_state_dict(module: Module, state: Mapping[str, Any], strict: bool
 
         saved = _plain_metadata(state)
         state = _renamed(state, rename, saved and {owners.get(name, name): entry for name, entry in saved.items()})
-    return module.load_state_dict(state, strict=strict)
+    return module.load_state_dict(for_plain_layers(state, module), strict=strict)
 
 
 def is_stateful(value: Any) -> bool:

@@ -3,17 +3,16 @@
 from typing import Any, NoReturn
 
 from fulmen.runtime.precision import Precision
-from fulmen.runtime.strategies.base import Strategy
 from fulmen.utilities.exceptions import MisconfigurationException
 
 _ALTERNATIVES = {
-    "DeepSpeed": "strategy='fsdp', which also shards parameters, gradients and optimizer state",
+    "a summary class for DeepSpeed": "ModelSummary",
+    "removing DeepSpeed's hooks by hand": "`trainer.strategy.deepspeed_engine.destroy()`",
     "FairScale": "strategy='fsdp', its successor in PyTorch",
     "Colossal-AI": "strategy='fsdp'",
     "Horovod": "strategy='ddp'",
     "Bagua": "strategy='ddp', with a `ddp_comm_hook` to compress gradients",
     "Hivemind": "strategy='ddp'",
-    "bitsandbytes": "precision='bf16-true', or quantise the module yourself before training",
     "Transformer Engine": "precision='bf16-mixed', or torchao's float8 layers",
     "Apex": "precision='16-mixed', which is PyTorch's own mixed precision",
     "Neptune": "WandbLogger, MLFlowLogger or CometLogger",
@@ -25,7 +24,6 @@ _ALTERNATIVES = {
 
 # How the strategy and accelerator names of each product begin.
 UNSUPPORTED_NAMES = {
-    "deepspeed": "DeepSpeed",
     "ddp_sharded": "FairScale",
     "ddp_fully_sharded": "FairScale",
     "colossalai": "Colossal-AI",
@@ -52,24 +50,6 @@ class Unsupported:
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         refuse(self.product)
-
-
-class DeepSpeedStrategy(Unsupported, Strategy):
-    """Not supported: use `FSDPStrategy`."""
-
-    product = "DeepSpeed"
-
-
-class DeepSpeedPrecision(Unsupported, Precision):
-    """Not supported: use `FSDPStrategy` with the `precision` flag."""
-
-    product = "DeepSpeed"
-
-
-class BitsandbytesPrecision(Unsupported, Precision):
-    """Not supported: use `precision="bf16-true"`."""
-
-    product = "bitsandbytes"
 
 
 class TransformerEnginePrecision(Unsupported, Precision):

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from fulmen._torch import is_dtensor
 from fulmen.storage import files, serialization
 from fulmen.storage.files import AnyPath
 from fulmen.utilities.rank_zero import log
@@ -138,10 +139,13 @@ class AsyncCheckpointIO(WrappingCheckpointIO):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         """Copy `checkpoint` and queue its write."""
+        self._save_with(self._inner.save_checkpoint, checkpoint, *args, **kwargs)
+
+    def _save_with(self, write: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         while len(self._saves) >= self._MAX_SNAPSHOTS:
             self._saves.popleft().result()
         self._raise_failure()
-        self._saves.append(self._submit(self._inner.save_checkpoint, _snapshot(checkpoint, {}), *args, **kwargs))
+        self._saves.append(self._submit(write, _snapshot(checkpoint, {}), *args, **kwargs))
 
     def remove_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         """Queue the removal, so that it follows the write of the checkpoint that replaces this one."""
@@ -191,6 +195,8 @@ class AsyncCheckpointIO(WrappingCheckpointIO):
 
 def _snapshot(value: Any, memo: dict[Any, Any]) -> Any:
     """Copy `value` deeply with its tensors in host memory. Tensors that are one view of one storage stay one."""
+    if is_dtensor(value):  # this rank's shard, with the record of where it belongs
+        return value.detach().to("cpu", copy=True)
     if type(value) is torch.Tensor and value.layout is torch.strided and value.device.type not in ("cpu", "meta"):
         key = (value.device, value.data_ptr() or id(value), value.dtype, value.shape, value.stride())
         if key not in memo:

@@ -75,6 +75,18 @@ def load_outline(path: AnyPath | IO[bytes]) -> Any:
         return _read_with(pickling.SkippingUnpickler, file, _name_of(path), "meta")
 
 
+def load_mapped(path: str) -> Any:
+    """Read a local file, unverified, with tensors that take memory only once used. Unknown objects become names."""
+    with open(path, "rb") as file, naming_errors(_name_of(path)):
+        _read_with(pickling.SkippingUnpickler, file, _name_of(path), "meta")  # refuses all that is no plain archive
+        unpickler = pickling.SkippingUnpickler.for_file(_name_of(path), Allowance(file.seek(0, os.SEEK_END)))
+        file.seek(0)
+        is_archive = _torch.archive_records(file) is not None
+        source = path if is_archive else _without_descriptor(file, os.path.getsize(path))
+        file.seek(0)
+        return torch.load(source, "cpu", pickling.as_pickle_module(unpickler), weights_only=False, mmap=is_archive)
+
+
 def check_expansion(file: IO[bytes]) -> None:
     """Raise if a default load would refuse this file, without reading its tensors."""
     with naming_errors(_name_of(file)):

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulmen._torch import LAYOUT_LOADER, fsspec_checkpoint_reader, is_dtensor
+from fulmen._torch import LAYOUT_LOADER, fsspec_checkpoint_reader, fsspec_checkpoint_writer, is_dtensor
 from fulmen.storage import files, known, pickling, serialization
 from fulmen.storage.limits import Allowance
 from fulmen.storage.serialization import DamagedCheckpointError
@@ -80,10 +80,39 @@ def _split(value: Any, beside_shards: bool = False) -> tuple[Any, Any]:
     return rest if isinstance(value, Mapping) else list(rest.values()), tensors
 
 
-def save(checkpoint: dict[str, Any], path: PathLike, rank: int, exchange: Exchange) -> None:
-    """Write on every rank into a folder beside `path`, which takes that name only once it is whole."""
+def write_by_collectives(tensors: dict[str, Any], folder: str) -> None:
+    """Write every rank's shards. The ranks agree on who writes what through their process group."""
     import torch.distributed.checkpoint as dcp
 
+    # Buffers differ between the ranks, and the first one's count, as they do in a single file.
+    dcp.save(tensors, checkpoint_id=folder, planner=dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True))
+
+
+def write_by_exchange(rank: int, exchange: Exchange, tensors: dict[str, Any], folder: str) -> None:
+    """The same steps without the process group, which a background thread must not use while training does."""
+    import torch.distributed.checkpoint as dcp
+
+    planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+    writer = dcp.FileSystemWriter(folder) if files.is_local(folder) else fsspec_checkpoint_writer(folder)
+    planner.set_up_planner(tensors, writer.storage_meta(), rank == 0)
+    writer.set_up_storage_writer(rank == 0, rank=rank)
+    plans = exchange(writer.prepare_local_plan(planner.create_local_plan()), "planning a sharded save")
+    if rank == 0:
+        plans, index = planner.create_global_plan(plans)
+    plans = exchange(writer.prepare_global_plan(plans) if rank == 0 else None, "planning a sharded save")[0]
+    results = exchange(writer.write_data(planner.finish_plan(plans[rank]), planner).wait(), "writing shards")
+    if rank == 0:
+        writer.finish(index, results)
+
+
+def save(
+    checkpoint: dict[str, Any],
+    path: PathLike,
+    rank: int,
+    exchange: Exchange,
+    write_tensors: Callable[[dict[str, Any], str], None] = write_by_collectives,
+) -> None:
+    """Write on every rank into a folder beside `path`, which takes that name only once it is whole."""
     replaced = _beside(str(path), "replaced")
     with contextlib.ExitStack() as stack:
         if rank == 0:
@@ -93,9 +122,7 @@ def save(checkpoint: dict[str, Any], path: PathLike, rank: int, exchange: Exchan
         partial = exchange(partial, "a sharded save")[0]
         rest, tensors = _split(checkpoint)
         with _plain_errors(OSError, f"The checkpoint {path} could not be written"):
-            # Buffers differ between the ranks, and the first one's count, as they do in a single file.
-            planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
-            dcp.save(tensors or {}, checkpoint_id=partial, planner=planner)
+            write_tensors(tensors or {}, partial)
         if rank == 0:
             serialization.save(rest, f"{partial}/{REST}")
         mine = [name for name in files.listdir(partial) if name.startswith(f"__{rank}_")]

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from fulmen.compat.paths import names_of_lightning
+from fulmen.runtime.deepspeed.strategy import DeepSpeedStrategy
 from fulmen.runtime.resolve import StrategyRegistry
 from fulmen.runtime.strategies.base import SingleDeviceStrategy, Strategy
 from fulmen.runtime.strategies.ddp import DDPSpawnStrategy, DDPStrategy
@@ -10,7 +11,6 @@ from fulmen.runtime.strategies.dp import DataParallelStrategy
 from fulmen.runtime.strategies.fsdp import FSDPStrategy
 from fulmen.runtime.strategies.model_parallel import ModelParallelStrategy
 from fulmen.runtime.strategies.parallel import ParallelStrategy
-from fulmen.runtime.unsupported import DeepSpeedStrategy
 from fulmen.runtime.xla.base import SingleDeviceXLAStrategy, SingleTPUStrategy
 from fulmen.runtime.xla.replicas import TPUSpawnStrategy, XLAStrategy
 from fulmen.runtime.xla.spmd import XLAFSDPStrategy, XLASPMDStrategy

@@ -189,9 +189,9 @@ def _set_up(trainer: Trainer, request: Request, stack: contextlib.ExitStack) -> 
             checkpoints.restore_modules(trainer, checkpoint, request.parts)
         return checkpoint
 
-    late, early = strategy.restore_checkpoint_after_setup, dialect.weights_before_configure_model
-    early = early and not is_overridden("configure_model", module)
     request.identity.shapes = shapes_of(module)
+    late = strategy.restore_checkpoint_after_setup or strategy.precision_plugin.changes_layers
+    early = dialect.weights_before_configure_model and not is_overridden("configure_model", module)
     checkpoint = restore() if early and not late else None
     for name in ("configure_sharded_model", "configure_model"):
         if is_overridden(name, module):

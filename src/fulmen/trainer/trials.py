@@ -24,6 +24,7 @@ from fulmen.trainer.progress import BATCH, EPOCH_START, Progress
 from fulmen.trainer.resuming import checkpoints
 from fulmen.trainer.states import RunningStage
 from fulmen.utilities.apply_func import apply_to_collection
+from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.seed import isolate_rng
 
 if TYPE_CHECKING:
@@ -38,6 +39,11 @@ def trials(
 
     The steps run on copies of the loops, so the real ones may be anywhere. The rest is put back on exit.
     """
+    if context.strategy.holds_gradients:
+        raise MisconfigurationException(
+            f"The Tuner does not work with {type(context.strategy).__name__}, whose state cannot be put back after a"
+            " trial. Search with strategy='ddp', or on one device."
+        )
     stage = getattr(trainer.state.fn, "value", "")
     real_loop, real_progress = getattr(trainer, f"{stage}_loop"), trainer.progress
 

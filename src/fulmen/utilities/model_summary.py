@@ -22,7 +22,8 @@ Columns = list[tuple[str, list[str]]]
 
 
 def _count(parameters: Iterable[torch.Tensor]) -> int:
-    return sum(parameter.numel() for parameter in parameters if not nn.parameter.is_lazy(parameter))
+    # DeepSpeed's stage 3 empties the parameters that it shards, and notes their size.
+    return sum(getattr(it, "ds_numel", None) or it.numel() for it in parameters if not nn.parameter.is_lazy(it))
 
 
 class LayerSummary:

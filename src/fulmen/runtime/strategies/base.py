@@ -73,6 +73,7 @@ class Strategy:
     wraps_in_place = False  # whether `setup_module` hooks into the module's own forward, as sharding does
     is_sharded: Any = False  # whether state dicts need every rank
     communicates_in_forward: Any = False  # whether each training pass needs every rank, even if it syncs no gradients
+    holds_gradients: Any = False  # whether an engine keeps them, so that they are not in each parameter's `grad`
     restore_checkpoint_after_setup: Any = False
     lightning_restore_optimizer: Any = True
     handles_gradient_accumulation: Any = False  # if so, `optimizer_step` gets every batch, and decides when to update

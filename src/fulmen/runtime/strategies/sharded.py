@@ -1,6 +1,8 @@
 """What strategies with distributed parameters share: meta-device start-up, and state on any number of ranks."""
 
 import contextlib
+import functools
+import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -12,10 +14,11 @@ from torch.optim import Optimizer
 
 from fulmen._torch import is_dtensor, reset_method
 from fulmen.runtime.detour import through
+from fulmen.runtime.ranks.background import BackgroundExchange
 from fulmen.runtime.state import like, plain_key, plain_state_dict
-from fulmen.runtime.strategies.parallel import ProcessGroupStrategy
+from fulmen.runtime.strategies.parallel import DEFAULT_TIMEOUT, ProcessGroupStrategy
 from fulmen.storage import shards
-from fulmen.storage.checkpoint_io import TorchCheckpointIO
+from fulmen.storage.checkpoint_io import AsyncCheckpointIO, TorchCheckpointIO
 from fulmen.utilities.apply_func import apply_to_collection
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.rank_zero import rank_zero_warn
@@ -54,6 +57,12 @@ def fsdp_units(module: Module) -> list[Any]:
     return [part for part in module.modules() if isinstance(part, FSDPModule)]
 
 
+def reshard(module: Module) -> None:
+    """Drop the gathered parameters that a forward pass has left, so that `parameters()` gives the shards."""
+    for unit in fsdp_units(module):
+        unit.reshard()
+
+
 class ShardedStrategy(ProcessGroupStrategy):
     """Parameters are DTensors. A checkpoint is one ordinary file or a folder of shards, and either loads anywhere."""
 
@@ -63,10 +72,17 @@ class ShardedStrategy(ProcessGroupStrategy):
     _saves_shards = False
 
     def _configure_launcher(self) -> None:
-        if self._saves_shards and type(self.checkpoint_io) is not TorchCheckpointIO:
+        io = self.checkpoint_io
+        io = io.checkpoint_io if type(io) is AsyncCheckpointIO else io  # type: ignore[assignment]
+        if self._saves_shards and type(io) is not TorchCheckpointIO:
             raise MisconfigurationException(
-                f"torch.distributed.checkpoint writes sharded checkpoints, so {type(self.checkpoint_io).__name__} would"
+                f"torch.distributed.checkpoint writes sharded checkpoints, so {type(io).__name__} would"
                 " go unused. Remove the plugin, or have the strategy save full checkpoints."
+            )
+        if self.precision_plugin.changes_layers:
+            raise MisconfigurationException(
+                f"{type(self.precision_plugin).__name__} does not work with {type(self).__name__}, which cannot shard"
+                " quantised weights. Use strategy='ddp'."
             )
         super()._configure_launcher()
 
@@ -121,8 +137,7 @@ class ShardedStrategy(ProcessGroupStrategy):
             )
 
     def teardown(self) -> None:
-        for unit in fsdp_units(self.lightning_module or Module()):
-            unit.reshard()  # so that the next run's optimizers get the shards
+        reshard(self.lightning_module or Module())  # so that the next run's optimizers get the shards
         super().teardown()
 
     # State
@@ -163,8 +178,8 @@ class ShardedStrategy(ProcessGroupStrategy):
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         rest = super().load_checkpoint(*args, **kwargs)
-        # The Trainer hands these two back to us, and each rank then reads only its part of them.
-        later = () if self.precision_plugin.for_fabric else ("state_dict", "optimizer_states")
+        # The Trainer (and weight averaging) hands these back to us, and each rank then reads only its part of them.
+        later = () if self.precision_plugin.for_fabric else ("state_dict", "optimizer_states", "current_model_state")
         return {key: value if key in later else shards.read(value) for key, value in rest.items()}
 
     def _restore(self, obj: Any, saved: Any, strict: bool) -> None:
@@ -175,10 +190,20 @@ class ShardedStrategy(ProcessGroupStrategy):
             super()._write(self._for_saving(checkpoint), path, storage_options)
         elif storage_options is not None:
             raise TypeError(f"A sharded checkpoint has no use for storage_options={storage_options!r}. Leave it out.")
+        elif isinstance(io := self.checkpoint_io, AsyncCheckpointIO):
+            exchange = BackgroundExchange(self.broadcast(secrets.token_hex(8)), self._timeout or DEFAULT_TIMEOUT)
+            with exchange.telling_failures():
+                io._save_with(self._write_in_background, checkpoint, path, exchange)
         else:
             shards.save(checkpoint, path, self.global_rank, self.exchange)
 
+    def _write_in_background(self, checkpoint: dict[str, Any], path: PathLike, exchange: BackgroundExchange) -> None:
+        write_tensors = functools.partial(shards.write_by_exchange, exchange.rank, exchange)
+        with exchange.telling_failures():
+            shards.save(checkpoint, path, exchange.rank, exchange, write_tensors)
+
     def _read(self, path: PathLike, weights_only: bool | None) -> dict[str, Any]:
+        getattr(self.checkpoint_io, "wait", lambda: None)()
         folder = shards.find_folder(path)
         if folder is None:
             return super()._read(path, weights_only)

@@ -28,13 +28,14 @@ def capture(fit_loop: FitLoop, stopping: bool = False) -> dict[str, Any]:
     hooks_need_batch = progress.phase == BATCH_END and any(map(may_use_batch, waiting or ()))
     epoch_is_trained = progress.phase == EPOCH_END or (progress.phase != EPOCH_START and progress.is_last_batch)
     is_finished = progress.epoch + epoch_is_trained == fit_loop.max_epochs
+    inexact = ["it was saved in the middle of a training step, which is done again"] if redoes_step else []
     snapshot = val_loop.snapshot(progress.phase)
     if epoch_loop.store.in_steps and fit_loop.trainer.training:
         context.reports.publish()
     return {
         "progress": dataclasses.asdict(progress),
         "waiting": waiting and [context.hooks.label(it) for it in waiting],
-        "inexact": ["it was saved in the middle of a training step, which is done again"] if redoes_step else [],
+        "inexact": inexact + epoch_loop.train_step.window.unsaved(progress),
         "random": snapshot.random,
         "finished_with_seed": torch.initial_seed() if is_finished else None,
         "data": fit_loop.data.state_dict(refetch=(redoes_step or hooks_need_batch) and epoch_loop.fetches_batches),

@@ -43,12 +43,21 @@ class Accumulation:
     def state_dict(self, progress: Progress) -> dict[str, Any]:
         """This rank's gradients by parameter name, if a run that resumes at `progress` needs them."""
         module = self.context.hooks.module
+        if self.context.strategy.holds_gradients:
+            return {}
         # In manual optimization, only the user knows whether gradients are being accumulated.
         may_accumulate = self.is_open(progress) or not module.automatic_optimization
         if not self.has_manual_gradients and (progress.phase in (EPOCH_START, EPOCH_END) or not may_accumulate):
             return {}
         gradients = {plain_key(name): it.grad for name, it in module.named_parameters() if it.grad is not None}
         return host_copy({name: it.to_local() if is_dtensor(it) else it for name, it in gradients.items()})
+
+    def unsaved(self, progress: Progress) -> list[str]:
+        """The reason, if there is one, why `state_dict` does not hold all that a run needs to resume exactly."""
+        is_lost = self.context.strategy.holds_gradients and progress.phase not in (EPOCH_START, EPOCH_END)
+        return ["it was saved in an accumulation window, whose gradients only the strategy's engine held"] * (
+            is_lost and self.is_open(progress)
+        )
 
     def load_state_dict(self, ranks: list[dict[str, Any] | None]) -> list[str]:
         """Restore from every rank's `state_dict`. Returns the reasons, if any, why that is not exact."""

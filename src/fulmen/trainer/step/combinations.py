@@ -25,7 +25,8 @@ def _obstacles(context: RunContext, name: str, value: object) -> Iterator[str]:
         yield "manual optimization. Leave it out, or let the Trainer step the optimizer"
     if module.truncated_bptt_steps:
         yield "`truncated_bptt_steps`. Leave one of the two out"
-    if strategy.handles_gradient_accumulation or getattr(strategy, "strategy_name", None) == "dp":
+    owns_gradients = strategy.handles_gradient_accumulation or strategy.holds_gradients
+    if owns_gradients or getattr(strategy, "strategy_name", None) == "dp":
         yield f"{kind}, which puts the gradients together by itself. Use strategy='ddp' or 'fsdp'"
     if name == "micro_batch_size" and "dataloader_iter" in positional_names(module.training_step):
         yield "a `training_step` that fetches from `dataloader_iter`. Let it take a batch"

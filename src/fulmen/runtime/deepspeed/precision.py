@@ -1,0 +1,51 @@
+"""The precision plugin that leaves loss scaling and the backward pass to DeepSpeed's engine."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from fulmen.runtime.precision import DTYPES, NO_CONTEXT, SHORT_NAMES, Precision, cast_floats, default_dtype
+from fulmen.utilities.exceptions import check_choice
+from fulmen.utilities.overrides import is_default
+from fulmen.utilities.rank_zero import rank_zero_warn
+
+
+class DeepSpeedPrecision(Precision):
+    """The engine computes in this format. With 16 bits, mixed or true, its optimizer keeps a float32 copy."""
+
+    engine: Any = None  # the latest that the strategy has built
+
+    def __init__(self, precision: str | int) -> None:
+        self.precision = SHORT_NAMES.get(str(precision), str(precision))
+        check_choice("precision", self.precision, [name for name in DTYPES if name != "64-true"], ValueError)
+
+    def convert_module(self, module: Module) -> Module:
+        return module.to(dtype=DTYPES[self.precision]) if self._is_true_half else module
+
+    @property
+    def _is_true_half(self) -> bool:
+        return self.precision.endswith("16-true")
+
+    def tensor_init_context(self) -> AbstractContextManager:
+        return default_dtype(DTYPES[self.precision]) if self._is_true_half else NO_CONTEXT
+
+    def convert_input(self, data: Any) -> Any:
+        return data if self.precision == "32-true" else cast_floats(data, DTYPES[self.precision])
+
+    def convert_output(self, data: Any) -> Any:
+        return cast_floats(data, torch.get_default_dtype())
+
+    def backward(self, tensor: Tensor, model: Any = None, *args: Any, **kwargs: Any) -> None:
+        if args and (args[0] is None or isinstance(args[0], Optimizer)):  # the Trainer's optimizer
+            args = args[1:]
+        if not self.for_fabric and not is_default(model.backward):
+            rank_zero_warn("DeepSpeed's engine does the backward pass, so the module's `backward` is not called.")
+        engine = model if self.for_fabric and model is not None else self.engine
+        engine.backward(tensor, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "engine": None}
