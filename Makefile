@@ -45,8 +45,9 @@ test-large: .venv-large/large.stamp
 test-large-quick: .venv-large/large.stamp
 	.venv-large/bin/python $(PYTEST) tests/large -m "not thorough"
 
-test-clients: .venv-clients/clients.stamp
-	FULMEN_CLIENTS_19=$(CURDIR)/.venv-clients/lightning-1.9 .venv-clients/bin/python -m pytest tests/clients $(PYTEST_ARGS)
+test-clients: .venv-clients/clients.stamp .venv-vision/vision.stamp
+	FULMEN_CLIENTS_19=$(CURDIR)/.venv-clients/lightning-1.9 FULMEN_CLIENTS_VISION=$(CURDIR)/.venv-vision/bin/python \
+		.venv-clients/bin/python -m pytest tests/clients $(PYTEST_ARGS)
 
 # torch_xla works with one torch only, which is also the oldest that we support, so the core tests run there too,
 # without the slow ones that start whole jobs.
@@ -82,6 +83,11 @@ clean:
 	$(@D)/bin/pip install --quiet '$(TORCH)' --requirement tests/clients/requirements.txt --editable .
 	$(@D)/bin/pip install --quiet --upgrade --no-deps --ignore-requires-python --target $(@D)/lightning-1.9 \
 		--requirement tests/clients/requirements-1.9.txt
+	touch $@
+
+.venv-vision/vision.stamp: pyproject.toml tests/clients/requirements-vision.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --requirement tests/clients/requirements-vision.txt --editable .
 	touch $@
 
 .venv-xla/xla.stamp: pyproject.toml

@@ -4,6 +4,7 @@ Every name loads on first use, so that `fulmen run` can start a program without 
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from fulmen._moved import serve_old_paths
@@ -68,6 +69,8 @@ _SUBMODULES = {*__all__, "cli", "core", "data", "demos", "fabric", "loops", "ove
     _HOMES
 )
 
+# `torch.cuda.is_available()` then leaves CUDA unstarted, so a program that asks it can still fork.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 serve_old_paths()
 finder.install(())
 

@@ -47,6 +47,7 @@ class Dialect:
     repeats_epoch_start_on_resume: bool = False
     skipped_epoch_steps_schedulers: bool = True
     exits_on_keyboard_interrupt: bool = True
+    clears_stop_request: bool = True  # `fit` sets `should_stop` to False
 
     # What user code is handed
     nested_step_outputs: bool = False

@@ -11,9 +11,9 @@ import pytest
 JOBS = sorted(pathlib.Path(__file__).parent.glob("*_job.py"))
 
 
-def results(folder, *command):
+def results(folder, python, *command):
     os.mkdir(folder)
-    run = subprocess.run([sys.executable, *command], cwd=folder, capture_output=True, text=True, timeout=900)
+    run = subprocess.run([python, *command], cwd=folder, capture_output=True, text=True, timeout=900)
     assert run.returncode == 0, run.stderr[-4000:]
     return json.loads(run.stdout.splitlines()[-1])
 
@@ -23,7 +23,8 @@ def test_the_numbers_are_lightnings(job):
     dialect = "1.9" if "_1x_" in job.name else "2"
     if dialect == "1.9":
         os.environ["PYTHONPATH"] = os.environ["FULMEN_CLIENTS_19"]
-    expected = results("lightning", job)
+    python = os.environ["FULMEN_CLIENTS_VISION"] if job.name.startswith("anomalib") else sys.executable
+    expected = results("lightning", python, job)
     assert expected
-    got = results("fulmen", "-m", "fulmen", "run", "--dialect", dialect, job)
+    got = results("fulmen", python, "-m", "fulmen", "run", "--dialect", dialect, job)
     assert got == pytest.approx(expected, rel=1e-4, abs=1e-5)

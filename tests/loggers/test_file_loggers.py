@@ -119,6 +119,7 @@ def test_kills_during_flushes_lose_no_row():
 def test_long_runs_append_and_hold_few_rows():
     logger = CSVLogger("logs")
     logger.log_metrics({"x": 0}, 0)
+    logger.save()
     inode = os.stat(logger.experiment.metrics_file_path).st_ino
     for step in range(2, 4000, 2):
         logger.log_metrics({"x": step}, step)

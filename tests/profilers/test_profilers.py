@@ -15,8 +15,8 @@ from fulmen.utilities.exceptions import MisconfigurationException
 def test_the_simple_profiler_counts_actions():
     profiler = profilers.SimpleProfiler("reports", "times")
     fitted(profiler=profiler)
-    (line,) = [it for it in Path("reports/fit-times.txt").read_text().splitlines() if it.endswith(".training_step")]
-    assert line.split()[2] == "8"
+    (line,) = [it for it in Path("reports/fit-times.txt").read_text().splitlines() if ".training_step " in it]
+    assert line.split("|")[3].strip() == "8"
     with pytest.raises(ValueError, match="start it"):
         profiler.stop("unknown")
     with pytest.raises(MisconfigurationException, match="mean 'simple'"):

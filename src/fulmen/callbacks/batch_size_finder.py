@@ -70,8 +70,10 @@ class BatchSizeFinder(Callback):
         check_choice("mode", mode.lower(), self.SUPPORTED_MODES, ValueError)
         if not 0 <= margin < 1:
             raise ValueError(f"`margin` is a share of the size, from 0 to below 1, not {margin}.")
-        if min(steps_per_trial, init_val, max_trials, max_val) < 1:
-            raise ValueError("`steps_per_trial`, `init_val`, `max_trials` and `max_val` must each be 1 or more.")
+        if min(steps_per_trial, init_val, max_trials + 1, max_val) < 1:
+            raise ValueError(
+                "`steps_per_trial`, `init_val` and `max_val` must be 1 or more, and `max_trials` 0 or more."
+            )
         self.optimal_batch_size: int | None = init_val
         self._mode = mode.lower()
         self._steps_per_trial = steps_per_trial
@@ -109,11 +111,15 @@ class BatchSizeFinder(Callback):
                     lightning_setattr(pl_module, self._batch_arg_name, size)
             rank_zero_info(f"`{self._batch_arg_name}` is now {size}.")
         if self._early_exit:
+            if trainer.state.fn == "fit":  # so that `trainer.train_dataloader` shows the new size
+                trainer.fit_loop.setup_data(iterate=False)
             raise TunerExit
 
     def _search(self, trainer: Trainer, run_trial: Callable[[int], None], data: _DatasetSize) -> int:
         modern = trainer.dialect.batch_size_margin
         fits, fails, size = 0, None, min(self._init_val, self._max_val)
+        if not self._max_trials:
+            return size
         for _ in range(self._max_trials + (not modern)):
             if self._fits(trainer, run_trial, size):
                 fits = size

@@ -38,7 +38,10 @@ class GradientAccumulationScheduler(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not pl_module.automatic_optimization and self.going_to_accumulate_grad_batches():
             raise RuntimeError("GradientAccumulationScheduler needs automatic optimization; else accumulate by hand.")
-        if trainer.accumulate_grad_batches not in (1, getattr(self, "_applied", 1)):
+        is_set_apart = trainer.accumulate_grad_batches not in (1, getattr(self, "_applied", 1))
+        if is_set_apart and trainer.dialect.old_hooks and len(self.scheduling) == 1:
+            self.scheduling[0] = trainer.accumulate_grad_batches  # the program has assigned the Trainer's attribute
+        elif is_set_apart:
             raise ValueError(
                 f"`accumulate_grad_batches={trainer.accumulate_grad_batches}` conflicts with"
                 " GradientAccumulationScheduler. Keep one of the two."

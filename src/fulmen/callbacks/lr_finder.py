@@ -12,7 +12,7 @@ from fulmen.core.callback import Callback
 from fulmen.core.optimizer import LRSchedulerConfig
 from fulmen.core.schedules import set_rate
 from fulmen.dialect import current_dialect
-from fulmen.utilities.exceptions import MisconfigurationException, TunerExit, check_choice
+from fulmen.utilities.exceptions import MisconfigurationException, MissingAttributeError, TunerExit, check_choice
 from fulmen.utilities.imports import require
 from fulmen.utilities.parsing import lightning_hasattr, lightning_setattr
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
@@ -121,9 +121,14 @@ class LearningRateFinder(Callback):
         attr_name: str = "",
     ) -> None:
         check_choice("mode", mode.lower(), self.SUPPORTED_MODES, ValueError)
-        if not 0 <= min_lr < max_lr or (min_lr == 0 and mode.lower() == "exponential") or num_training_steps < 1:
+        if (
+            min(min_lr, max_lr) < 0
+            or min_lr == max_lr
+            or (min_lr == 0 and mode.lower() == "exponential")
+            or num_training_steps < 1
+        ):
             raise ValueError(
-                f"Need 0 < min_lr < max_lr and a step or more, not {min_lr}, {max_lr}, {num_training_steps}."
+                f"Need two different rates above 0 and a step or more, not {min_lr}, {max_lr}, {num_training_steps}."
             )
         self._min_lr = min_lr
         self._max_lr = max_lr
@@ -162,7 +167,7 @@ class LearningRateFinder(Callback):
         for name in names:
             if lightning_hasattr(pl_module, name):
                 return name
-        raise AttributeError(
+        raise MissingAttributeError(
             f"Neither {type(pl_module).__name__} nor its hparams has any of {names} to store the rate in."
             " Add one, name another with `attr_name`, or pass `update_attr=False`."
         )

@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
@@ -79,7 +79,7 @@ class ModelCheckpoint(Checkpoint):
         filename: str | None = None,
         monitor: str | None = None,
         verbose: bool = False,
-        save_last: bool | str | None = None,
+        save_last: bool | Literal["link"] | None = None,
         save_top_k: int = 1,
         save_on_exception: bool = False,
         save_weights_only: bool = False,
@@ -100,8 +100,6 @@ class ModelCheckpoint(Checkpoint):
         self.restore_best, self.save_trainable_only = restore_best, save_trainable_only
         check_choice("mode", mode, ("min", "max"))
         _check_schedule(save_top_k, monitor, every_n_train_steps, every_n_epochs, train_time_interval)
-        if save_last == "link" and dirpath and not files.is_local(dirpath):
-            raise ValueError(f"save_last='link' needs a local folder, not {dirpath}. Use save_last=True.")
         local = dirpath and files.is_local(dirpath)
         self.dirpath: Any = os.path.realpath(files.local_path(dirpath)) if local else dirpath
         self.filename, self.monitor, self.mode, self.verbose = filename, monitor, mode, verbose
@@ -136,6 +134,8 @@ class ModelCheckpoint(Checkpoint):
         self._written = {}
         if self.dirpath is None:
             self.dirpath, self._folder_is_derived = trainer.strategy.broadcast(_default_folder(trainer)), True
+        if self.save_last == "link" and not files.is_local(self.dirpath):
+            raise ValueError(f"save_last='link' needs a local folder, not {self.dirpath}. Use save_last=True.")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.restore_best and sum(getattr(it, "restore_best", False) for it in trainer.checkpoint_callbacks) > 1:

@@ -1,6 +1,7 @@
 """Constructors that also take the arguments of Lightning 1.x."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -21,6 +22,8 @@ def translated_by(translator: str) -> Callable[[Init], Init]:
                 args, kwargs = getattr(table, translator)(args, kwargs)
             init(self, *args, **kwargs)
 
+        # Parsers read the types from here, and cannot use them as text.
+        constructor.__signature__ = inspect.signature(init, eval_str=True)  # type: ignore[attr-defined]
         return cast(Init, constructor)
 
     return decorate

@@ -7,7 +7,6 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import nn
 from torch.nn.utils import prune
 
@@ -32,6 +31,11 @@ _METHODS = {
 
 def _at(setting: Any, epoch: int) -> Any:
     return setting(epoch) if callable(setting) else setting
+
+
+def _is_parameter(layer: nn.Module, name: str) -> bool:
+    """A parameter that is being pruned goes by another name, and a plain tensor stands in for it."""
+    return any(isinstance(getattr(layer, it, None), nn.Parameter) for it in (name, f"{name}_orig"))
 
 
 class ModelPruning(Callback):
@@ -108,7 +112,7 @@ class ModelPruning(Callback):
         if not parameters_to_prune:
             names = parameter_names or ModelPruning.PARAMETER_NAMES
             pairs = ((layer, name) for name in names for layer in layers)
-            return [(layer, name) for layer, name in pairs if isinstance(getattr(layer, name, None), torch.Tensor)]
+            return [(layer, name) for layer, name in pairs if _is_parameter(layer, name)]
         for pair in parameters_to_prune:
             if not (isinstance(pair, tuple | list) and len(pair) == 2 and pair[0] in layers and hasattr(*pair)):
                 raise MisconfigurationException(

@@ -11,6 +11,7 @@ import torch
 
 from fulmen.callbacks.lr_monitor import logs_are_due
 from fulmen.core.callback import Callback
+from fulmen.utilities.rank_zero import rank_zero_warn
 from fulmen.utilities.throughput import Throughput, meter_options
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ class ThroughputMonitor(Callback):
     `batch_size_fn(batch)` counts samples and `length_fn(batch)` items such as tokens. Set the module's
     `flops_per_batch` to get FLOPs too.
     """
+
+    _told_of_flops = False
 
     def __init__(
         self,
@@ -63,6 +66,9 @@ class ThroughputMonitor(Callback):
         if self.length_fn is not None:
             totals.update(lengths=self.length_fn(batch))
         flops = getattr(trainer.lightning_module, "flops_per_batch", None)
+        if not hasattr(trainer.lightning_module, "flops_per_batch") and not self._told_of_flops:
+            self._told_of_flops = True
+            rank_zero_warn("ThroughputMonitor reports no FLOPs, as the module has no `flops_per_batch` attribute.")
         meter.update(time=time.perf_counter() - self._t0s[stage], flops=flops, **totals)
         if logs_are_due(trainer, batch_idx) and not (trainer.training and trainer.fit_loop._should_accumulate()):
             metrics = {f"{stage}{meter.separator}{name}": value for name, value in meter.compute().items()}

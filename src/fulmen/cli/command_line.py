@@ -16,6 +16,7 @@ from fulmen.cli import instantiate
 from fulmen.cli.parser import AUTOMATIC, ArgsType, LightningArgumentParser, keeping_nulls, summary_of
 from fulmen.cli.save_config import SaveConfigCallback
 from fulmen.cli.untrusted import only_known_classes
+from fulmen.compat import finder
 from fulmen.core.callback import Callback
 from fulmen.core.datamodule import LightningDataModule
 from fulmen.core.module import LightningModule
@@ -35,6 +36,14 @@ _OLD_SAVE_ARGUMENTS = {
     "save_config_multifile": "multifile",
 }
 _OLD_PARSER_ARGUMENTS = {"description": "description", "env_prefix": "env_prefix", "env_parse": "default_env"}
+
+
+def _made_by() -> str:
+    """The package that the program has imported, and its version."""
+    for root, package in (("pytorch_lightning", "pytorch_lightning"), ("lightning", "lightning.pytorch")):
+        if finder.is_served(root):
+            return f"{package}=={current_dialect().lightning_version}"
+    return f"fulmen=={fulmen.__version__}"
 
 
 class LightningCLI:
@@ -120,15 +129,15 @@ class LightningCLI:
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
         """Name the Trainer methods to offer, each with the arguments that the command line does not set."""
-        supplied = {"model", "datamodule"}
+        supplied, loaders = {"model", "datamodule"}, {"train_dataloaders", "val_dataloaders"}
         fitting = ("fit", "tune") if current_dialect().cli_has_tune else ("fit",)
-        return {name: supplied | {"train_dataloaders", "val_dataloaders"} for name in fitting} | {
+        return {name: supplied | loaders | ({"dataloaders"} if name == "tune" else set()) for name in fitting} | {
             name: supplied | {"dataloaders"} for name in ("validate", "test", "predict")
         }
 
     def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
         """Return a new parser that takes `--config`."""
-        parser = self.parser_class(**{"dump_header": [f"fulmen=={fulmen.__version__}"], **kwargs})
+        parser = self.parser_class(**{"dump_header": [_made_by()], **kwargs})
         parser.add_argument("-c", "--config", action="config", help="A YAML or JSON file of settings.")
         return parser
 
@@ -280,7 +289,9 @@ class LightningCLI:
         return self._instantiate_trainer({**self._get(self.config_init, "trainer", {}), **kwargs}, callbacks)
 
     def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Callback]) -> Trainer:
-        added = [*_as_list(callbacks), *_as_list(self.trainer_defaults.get("callbacks"))]
+        defaults = _as_list(self.trainer_defaults.get("callbacks"))
+        defaults = [instantiate.instantiate_class((), it) if isinstance(it, dict) else it for it in defaults]
+        added = [*_as_list(callbacks), *defaults]
         if self.save_config_callback and not config.get("fast_dev_run"):
             parser, settings = self._parser(self.subcommand), self._section(self.config)
             added.append(self.save_config_callback(parser, settings, **self.save_config_kwargs))

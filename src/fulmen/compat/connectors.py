@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from fulmen.metrics.store import Entry
 from fulmen.trainer.context import RunContext
 from fulmen.trainer.defaults import make_loggers, ordered
-from fulmen.trainer.resuming import checkpoints, locate
+from fulmen.trainer.resuming import checkpoints
+from fulmen.utilities.overrides import accepted
 
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
@@ -34,7 +35,10 @@ class CheckpointConnector:
         return checkpoints.dump(self.trainer, bool(weights_only))
 
     def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
-        self._loaded_checkpoint = locate.load(self.trainer, checkpoint_path or None, weights_only)[1] or {}
+        load = self.trainer.strategy.load_checkpoint
+        self._loaded_checkpoint = (
+            load(checkpoint_path, **accepted(load, weights_only=weights_only)) if checkpoint_path else {}
+        )
 
     def resume_end(self) -> None:
         self._loaded_checkpoint = {}

@@ -116,7 +116,8 @@ class LightningDataModule(DataHooks, HyperparametersMixin, ArgparseMethods):
             except Exception:  # printing must work before `setup` has run
                 loaders = []
             sizes = [sized_len(getattr(loader, "dataset", None)) for loader in loaders]
-            text = " ; ".join(f"size={'NA' if size is None else size}" for size in sizes)
+            parts = [f"size={'NA' if size is None else size}" for size in sizes]
+            text = " ; ".join(f"{number}. {part}" if parts[1:] else part for number, part in enumerate(parts, 1))
             lines.append(f"{{{label} dataloader: {text or None}}}")
         return "\n".join(lines)
 

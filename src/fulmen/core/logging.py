@@ -17,6 +17,11 @@ from fulmen.utilities.rank_zero import rank_zero_warn
 _is_tracing = torch.compiler.is_dynamo_compiling
 
 
+def _check_single(name: str, value: Any) -> None:
+    if isinstance(value, (list, tuple, Mapping)):
+        raise ValueError(f"`self.log({name!r})` takes one number, but got a {type(value).__name__}.")
+
+
 class LoggingMixin:
     """The logging methods of a LightningModule."""
 
@@ -89,6 +94,7 @@ class LoggingMixin:
 
     def _log_without_store(self, name: str, value: Any, logger: bool | None) -> None:
         if self._fabric is not None:
+            _check_single(name, value)
             if logger is not False:
                 self._fabric.log(name, value)
         elif self._trainer is None:
@@ -120,6 +126,8 @@ class LoggingMixin:
         if _is_tracing():
             break_graph()
         if self._fabric is not None:
+            for name, value in dictionary.items():
+                _check_single(name, value)
             if logger is not False:
                 self._fabric.log_dict(dictionary)
             return

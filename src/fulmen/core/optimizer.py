@@ -27,7 +27,7 @@ class LRSchedulerConfig:
     reduce_on_plateau: bool = False
     monitor: str | None = None
     strict: bool = True
-    opt_idx: int | None = None
+    opt_idx: int | None = dataclasses.field(default=None, compare=False)  # only 1.9 has it
 
 
 def _nothing() -> None:
@@ -95,6 +95,10 @@ class LightningOptimizer:
             yield
 
 
+def _unwrapped(optimizer: Any) -> Any:
+    return optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
+
+
 def _is_optimizer(value: Any) -> bool:
     return all(hasattr(value, name) for name in ("step", "param_groups", "state_dict"))
 
@@ -137,9 +141,13 @@ def _scheduler_config(entry: Any, monitor: str | None, module: Any, optimizers: 
     scheduler, name = config.scheduler, type(config.scheduler).__name__
     if not (hasattr(scheduler, "state_dict") and hasattr(scheduler, "load_state_dict")):
         raise TypeError(f"The scheduler {name} cannot be saved. Give it `state_dict` and `load_state_dict`.")
-    positions = [index for index, it in enumerate(optimizers) if it is getattr(scheduler, "optimizer", None)]
+    positions = [
+        index for index, it in enumerate(optimizers) if it is _unwrapped(getattr(scheduler, "optimizer", None))
+    ]
     if not positions:
         raise MisconfigurationException(f"The optimizer of {name} is not one that `configure_optimizers` returned.")
+    if config.opt_idx not in (None, positions[0]):
+        raise MisconfigurationException(f"{name} has opt_idx={config.opt_idx}, but its optimizer is {positions[0]}.")
     config.opt_idx = positions[0]
     if not module.automatic_optimization:
         if unused := [key for key in given if key in ("frequency", "reduce_on_plateau", "monitor", "strict")]:
@@ -184,6 +192,7 @@ def parse_optimizers(result: Any, module: Any) -> tuple[list[Any], list[LRSchedu
         rank_zero_warn("`configure_optimizers` returned None, so this fit updates no weights.")
         return [NoOptimizer()], [], []
     optimizers, schedulers, frequencies = _split(result)
+    optimizers = list(map(_unwrapped, optimizers))
     return optimizers, [_scheduler_config(*entry, module, optimizers) for entry in schedulers], frequencies
 
 

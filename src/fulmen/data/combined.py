@@ -8,7 +8,7 @@ from fulmen._torch import stop_workers
 from fulmen.data.sizes import sized_len
 from fulmen.dialect import current_dialect
 from fulmen.utilities.apply_func import map_children
-from fulmen.utilities.exceptions import check_choice
+from fulmen.utilities.exceptions import BadValueError, check_choice
 
 _LENGTHS: dict[str, Callable[..., float]] = {"min_size": min, "max_size_cycle": max, "max_size": max, "sequential": sum}
 _END = object()
@@ -83,7 +83,7 @@ class CombinedLoader:
     """
 
     def __init__(self, iterables: Any = None, mode: str = "min_size", *, loaders: Any = None) -> None:
-        check_choice("mode", mode, _LENGTHS, ValueError)
+        check_choice("mode", mode, _LENGTHS, BadValueError)
         self._iterables = iterables if loaders is None else loaders  # `loaders` is the name in 1.9
         self._flattened = _flatten(self._iterables)
         self._mode = mode

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from fulmen._torch import is_compiled, uncompiled
 from fulmen.data.samplers import distribute
+from fulmen.dialect import current_dialect
 from fulmen.fabric.loader import _FabricDataLoader, resume_together
 from fulmen.fabric.wrappers import (
     _FabricModule,
@@ -33,9 +34,9 @@ from fulmen.runtime.strategies.base import Strategy
 from fulmen.utilities.apply_func import apply_to_collection, move_data_to_device, read_scalars
 from fulmen.utilities.exceptions import check_choice
 from fulmen.utilities.imports import entry_point_callbacks
-from fulmen.utilities.overrides import parameters_of
+from fulmen.utilities.overrides import accepted, parameters_of
 from fulmen.utilities.rank_zero import rank_zero_deprecation, rank_zero_warn
-from fulmen.utilities.seed import seed_everything
+from fulmen.utilities.seed import pl_worker_init_function, seed_everything
 from fulmen.utilities.types import PathLike
 
 
@@ -225,20 +226,23 @@ class Fabric:
         replace_sampler: bool = True,
     ) -> Any:
         """Stand-ins that give each rank its share and move each batch. `replace_sampler` is the 1.9 name."""
-        self._check_unwrapped(*dataloaders)
+        self._check_unwrapped(*dataloaders, needs_ranks=not current_dialect().old_constructors)
         strategy, wrapped = self._strategy, []
         for loader in dataloaders:
             if not isinstance(loader, DataLoader):
                 raise TypeError(f"setup_dataloaders takes torch's DataLoader, not {type(loader).__name__}.")
             if use_distributed_sampler and replace_sampler:
                 loader = distribute(loader, strategy.distributed_sampler_kwargs, mode="padded")
+            if loader.worker_init_fn is None and os.environ.get("PL_SEED_WORKERS") == "1":
+                loader.worker_init_fn = functools.partial(pl_worker_init_function, rank=self.global_rank)
             device = self.device if move_to_device else None
             wrapped.append(_FabricDataLoader(strategy.process_dataloader(loader), device))
             wrapped[-1]._rank_and_world = self.global_rank, self.world_size
         return wrapped[0] if len(wrapped) == 1 else wrapped
 
-    def _check_unwrapped(self, *objects: Any) -> None:
-        self._require_launch()
+    def _check_unwrapped(self, *objects: Any, needs_ranks: bool = True) -> None:
+        if needs_ranks:
+            self._require_launch()
         if not objects:
             raise ValueError("There is nothing to set up: pass at least one optimizer or loader.")
         if done := [obj for obj in objects if is_wrapped(obj)]:
@@ -408,7 +412,7 @@ class Fabric:
         if legacy or not (state is None or isinstance(state, Mapping)):
             raise TypeError("load takes a path and a dict of objects. To restore a single one, use `load_raw`.")
         originals = collect_state(dict(state or {}), lambda it: it if isinstance(it, _FabricDataLoader) else unwrap(it))
-        rest = self._load(path, weights_only, **({} if state is None else {"state": originals, "strict": strict}))
+        rest = self._load(path, weights_only, None if state is None else originals, strict)
         restore_state(state, originals, lambda *_: None)  # plain values were restored in the copy
         if loaders := _stand_ins(state, _FabricDataLoader):
             resume_together(loaders)
@@ -422,12 +426,15 @@ class Fabric:
         """Restore one module or optimizer from a file that holds nothing but its `state_dict`."""
         if not isinstance(obj, (Module, Optimizer)):
             raise TypeError(f"load_raw restores a module or an optimizer, not {type(obj).__name__}. See `load`.")
-        self._load(path, weights_only, state=unwrap(obj), strict=strict)
+        self._load(path, weights_only, unwrap(obj), strict)
 
-    def _load(self, path: PathLike, weights_only: bool | None, **options: Any) -> dict[str, Any]:
-        if weights_only is not None:  # older strategies do not take it
-            options["weights_only"] = weights_only
-        return self._strategy.load_checkpoint(path, **options)
+    def _load(self, path: PathLike, weights_only: bool | None, state: Any, strict: bool) -> dict[str, Any]:
+        load = self._strategy.load_checkpoint
+        if "checkpoint_path" in inspect.signature(load).parameters or (
+            state is None and not accepted(load, state=None)
+        ):
+            return load(path, **accepted(load, state=state, weights_only=weights_only))  # a strategy for 1.9
+        return load(path=path, state=state, strict=strict, **accepted(load, weights_only=weights_only))
 
     # Callbacks and loggers
 

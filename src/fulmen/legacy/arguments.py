@@ -3,8 +3,10 @@
 import argparse
 import ast
 import contextlib
+import functools
 import inspect
 import os
+import re
 import types
 import typing
 from collections.abc import Callable
@@ -79,6 +81,15 @@ def _converter(name: str, allowed: tuple[Any, ...]) -> Callable[[str], Any]:
     return next(kind for kind in (str, int, float) if kind in allowed)
 
 
+def _help(cls: type, name: str) -> str:
+    """An argument's entry under "Args:" in the docstring of the constructor or the class, and its default."""
+    text = "\n".join(inspect.cleandoc(it.__doc__ or "") for it in (cls.__init__, cls))  # type: ignore[misc]
+    entry = re.search(rf"^( +){name}(?: \(.*?\))?:(.*(?:\n\1 +.*)*)", text, re.MULTILINE)
+    return (
+        f"{' '.join(entry[2].split()).replace('%', '%%')} (default: %(default)s)" if entry else "default: %(default)s"
+    )
+
+
 def add_argparse_args(cls: type, parent_parser: Any, *, use_argument_group: bool = True) -> Any:
     """Add an option for each argument that can be typed on a command line."""
     if isinstance(parent_parser, argparse._ArgumentGroup):
@@ -89,7 +100,7 @@ def add_argparse_args(cls: type, parent_parser: Any, *, use_argument_group: bool
         if any(kind in allowed for kind in (str, int, float, bool)):
             options: dict[str, Any] = {"nargs": "?", "const": True} if bool in allowed else {}
             options |= {"required": True} if default is inspect.Parameter.empty else {"default": default}
-            target.add_argument(f"--{name}", type=_converter(name, allowed), help="default: %(default)s", **options)
+            target.add_argument(f"--{name}", type=_converter(name, allowed), help=_help(cls, name), **options)
     return result
 
 
@@ -104,7 +115,8 @@ def parse_argparser(cls: type, arg_parser: argparse.ArgumentParser | argparse.Na
 
 def from_argparse_args(cls: type, args: argparse.ArgumentParser | argparse.Namespace, **kwargs: Any) -> Any:
     """An instance built from the options that its constructor knows, with `kwargs` on top."""
-    options = vars(parse_argparser(cls, args) if isinstance(args, argparse.ArgumentParser) else args)
+    parse = getattr(cls, "parse_argparser", functools.partial(parse_argparser, cls))
+    options = vars(parse(args) if isinstance(args, argparse.ArgumentParser) else args)
     return cls(**{it.name: options[it.name] for it in _parameters(cls) if it.name in options} | kwargs)
 
 

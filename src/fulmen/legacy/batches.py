@@ -17,8 +17,8 @@ from fulmen.trainer.context import RunContext
 from fulmen.trainer.step.schedulers import step_schedulers
 from fulmen.trainer.step.train_step import TrainStep
 from fulmen.utilities.apply_func import apply_to_collection
-from fulmen.utilities.exceptions import MisconfigurationException
-from fulmen.utilities.grads import grad_norm
+from fulmen.utilities.exceptions import BadTypeError, MisconfigurationException
+from fulmen.utilities.grads import gradient_norms
 from fulmen.utilities.overrides import accepts, parameters_of, positional_names
 from fulmen.utilities.rank_zero import rank_zero_warn
 
@@ -64,6 +64,7 @@ class BatchRunner(TrainStep):
         self.trainer, self.end_hooks, self.adapt_output = trainer, end_hooks, self._end_step
         self.index: int | None = None  # of the optimizer at work
         self.hiddens: Any = None
+        self.splits_left = 0
         self._counts_batches = context.dialect.global_step_counts == "batches"
         self._norm_order = context.options.flags_of_19.get("track_grad_norm", -1)
         if self._norm_order > 0:
@@ -73,6 +74,10 @@ class BatchRunner(TrainStep):
             context.dialect.old_hooks and accepts(step, 3)
         )
         self._needs_index = any(it.name == "optimizer_idx" and it.default is it.empty for it in parameters_of(step))
+        if module.truncated_bptt_steps and "dataloader_iter" in positional_names(step):
+            raise BadTypeError(
+                "A step that takes `dataloader_iter` has no batch to split. Drop `truncated_bptt_steps`."
+            )
         if self._needs_index and not module.automatic_optimization and trainer.training:
             raise ValueError("Manual optimization passes no `optimizer_idx`. Take it out of `training_step`.")
 
@@ -122,8 +127,10 @@ class BatchRunner(TrainStep):
         length, by_split, self.hiddens = hooks.module.truncated_bptt_steps, [], None
         splits = hooks.on_module("tbptt_split_batch", batch, length) if length else [batch]
         for self.trainer.fit_loop.split_idx, split in enumerate(splits):
+            self.splits_left = len(splits) - self.trainer.fit_loop.split_idx - 1
             if hooks.module.automatic_optimization:
                 outputs = [self._train_with(index, (split, *position)) for index in self.active_optimizers()]
+                self.position = len(outputs)
             else:
                 outputs = [super().train((split, *position, *([self.hiddens] if length else [])))]
             by_split.append([{key: it for key, it in output.items() if key != "hiddens"} for output in outputs])
@@ -172,5 +179,5 @@ class BatchRunner(TrainStep):
         if not self.index:  # once for each batch, with the first optimizer
             hooks, loggers = self.context.hooks, self.context.settings.loggers
             separator = loggers[0].group_separator if len(loggers) == 1 else "/"
-            if norms := grad_norm(hooks.module, self._norm_order, separator):
+            if norms := gradient_norms(hooks.module, self._norm_order, separator):
                 hooks.on_module("log_grad_norm", {name: it.round(decimals=4) for name, it in norms.items()})

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from fulmen.legacy.arguments import trainer_class
 from fulmen.legacy.batches import BatchRunner, RunningLoss
 from fulmen.legacy.end_hooks import SUCCESSORS, EndHooks
 from fulmen.legacy.notice import notice
@@ -36,6 +38,16 @@ def _evaluation_step(loop: EvaluationLoop, end_hooks: EndHooks, *arguments: Any)
     return end_hooks.end_step(loop.name, type(loop).run_step(loop, *arguments))
 
 
+def _own_loading(trainer: Trainer) -> dict[str, Any]:
+    """The `reset_*_dataloader` methods that a subclass or a patch has replaced."""
+    names = {stage: f"reset_{stage}_dataloader" for stage in ("train", "val", "test", "predict")}
+    return {
+        stage: functools.partial(getattr(trainer, name), trainer.lightning_module)
+        for stage, name in names.items()
+        if inspect.getattr_static(trainer, name) is not inspect.getattr_static(trainer_class(type(trainer)), name)
+    }
+
+
 @contextlib.contextmanager
 def engage(trainer: Trainer, context: RunContext, signs: list[str]) -> Iterator[None]:
     """`signs` are the names of the 1.9 hooks that the run has."""
@@ -53,7 +65,7 @@ def engage(trainer: Trainer, context: RunContext, signs: list[str]) -> Iterator[
         contextlib.closing(EndHooks(context, signs)) as end_hooks,
     ):
         plain, step = epoch_loop.train_step, BatchRunner(trainer, context, end_hooks)
-        epoch_loop.train_step, step.window = step, plain.window
+        epoch_loop.train_step, step.window, step.position = step, plain.window, plain.position
         context.hooks.find = Adapters(trainer, step, end_hooks, removed).find
         for loop in evaluations:
             vars(loop)["run_step"] = functools.partial(_evaluation_step, loop, end_hooks)
@@ -62,9 +74,11 @@ def engage(trainer: Trainer, context: RunContext, signs: list[str]) -> Iterator[
             loop.listener = EpochOutputs(loop, stage, end_hooks, to_cpu) if f"{stage}_epoch_end" in signs else None
             if to_cpu:
                 loop.store = HostStore(loop.store.training)
+        context.own_loading = _own_loading(trainer)
         try:
             yield
         finally:
+            context.own_loading, plain.position = {}, step.position
             plain.frequencies, epoch_loop.train_step = step.frequencies, plain
             for loop in (epoch_loop, *evaluations):
                 loop.listener = None

@@ -4,32 +4,42 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from fulmen import callbacks
+from fulmen.core.callback import Callback
 from fulmen.dialect import current_dialect
 from fulmen.legacy.notice import notice
 from fulmen.legacy.older import table
 from fulmen.legacy.older.flags import translate_older_flags
 from fulmen.legacy.older.hooks import give_bases_removed_hooks
-from fulmen.runtime.accelerators import find_usable_cuda_devices
+from fulmen.loggers.logger import Logger
+from fulmen.profilers import Profiler
+from fulmen.runtime.accelerators import Accelerator, find_usable_cuda_devices
+from fulmen.runtime.environments import ClusterEnvironment
+from fulmen.runtime.layer_sync import LayerSync
+from fulmen.runtime.precision import Precision
+from fulmen.runtime.strategies.base import Strategy
 from fulmen.runtime.unsupported import refuse
+from fulmen.storage.checkpoint_io import CheckpointIO
 from fulmen.trainer.checks import FLAGS_OF_19
-from fulmen.trainer.defaults import as_list
+from fulmen.trainer.defaults import as_list, ordered
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 from fulmen.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
 
+Plugin = Precision | CheckpointIO | ClusterEnvironment | LayerSync | str
+
 
 def _constructor(
     self: Any,
-    logger: bool | Any = True,
+    logger: Logger | Iterable[Logger] | bool = True,
     enable_checkpointing: bool = True,
-    callbacks: Any = None,
+    callbacks: list[Callback] | Callback | None = None,
     default_root_dir: str | None = None,
     gradient_clip_val: int | float | None = None,
     gradient_clip_algorithm: str | None = None,
@@ -57,14 +67,14 @@ def _constructor(
     limit_predict_batches: int | float | None = None,
     val_check_interval: int | float | None = None,
     log_every_n_steps: int = 50,
-    accelerator: str | Any | None = None,
-    strategy: str | Any | None = None,
+    accelerator: str | Accelerator | None = None,
+    strategy: str | Strategy | None = None,
     sync_batchnorm: bool = False,
     precision: int | str = 32,
     enable_model_summary: bool = True,
     num_sanity_val_steps: int = 2,
     resume_from_checkpoint: str | None = None,
-    profiler: str | Any | None = None,
+    profiler: Profiler | str | None = None,
     benchmark: bool | None = None,
     deterministic: bool | str | None = None,
     reload_dataloaders_every_n_epochs: int = 0,
@@ -72,7 +82,7 @@ def _constructor(
     replace_sampler_ddp: bool = True,
     detect_anomaly: bool = False,
     auto_scale_batch_size: str | bool = False,
-    plugins: str | Any | None = None,
+    plugins: Plugin | list[Plugin] | None = None,
     amp_backend: str | None = None,
     amp_level: str | None = None,
     move_metrics_to_cpu: bool = False,
@@ -132,7 +142,7 @@ def translate_flags(kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
     if "logger" in flags and flags["logger"] is None and current_dialect().old_constructors:
         flags["logger"] = False
     accumulate = flags.get("accumulate_grad_batches")
-    if isinstance(accumulate, Mapping):
+    if isinstance(accumulate, Mapping) and not current_dialect().old_constructors:
         schedule = callbacks.GradientAccumulationScheduler(dict(accumulate))
         flags["callbacks"] = [*as_list(flags.get("callbacks")), schedule]
     if accumulate is None or isinstance(accumulate, Mapping):
@@ -153,8 +163,8 @@ def construct(trainer: Trainer, init: Callable[..., None], args: tuple[Any, ...]
     init(trainer, **flags)
     context = trainer._context
     context.options.flags_of_19, context.options.train_loaders_mode = old | older, old["multiple_trainloader_mode"]
-    if trainer.dialect.old_constructors and trainer.max_epochs is None:
-        trainer.fit_loop.max_epochs = 1000 if trainer.fit_loop.max_steps == -1 and flags.get("max_time") is None else -1
+    if trainer.dialect.old_constructors:
+        _schedule_accumulation(trainer, kwargs.get("accumulate_grad_batches"))
     signs = [name for name in FLAGS_OF_19 if kwargs.get(name, DEFAULTS[name]) != DEFAULTS[name]]
     signs += ["positional arguments"] * bool(args)
     signs += ["a dict for accumulate_grad_batches"] * isinstance(kwargs.get("accumulate_grad_batches"), Mapping)
@@ -166,3 +176,15 @@ def _tell_callbacks(listeners: list[Any], removed_hook: str, trainer: Trainer) -
     for callback in listeners if current_dialect().old_hooks else ():
         if callable(hook := getattr(callback, removed_hook, None)):
             hook(trainer)
+
+
+def _schedule_accumulation(trainer: Trainer, flag: Any) -> None:
+    """A Trainer of 1.9 always has a `GradientAccumulationScheduler`, which decides the accumulation."""
+    given = [it for it in trainer.callbacks if isinstance(it, callbacks.GradientAccumulationScheduler)]
+    if given and flag is not None:
+        raise MisconfigurationException("accumulate_grad_batches and a GradientAccumulationScheduler clash. Keep one.")
+    if not given:
+        scheduling = dict(flag) if isinstance(flag, Mapping) else {0: trainer.accumulate_grad_batches}
+        given = [callbacks.GradientAccumulationScheduler(scheduling)]
+        trainer.callbacks = ordered([*trainer.callbacks, *given])
+    given[0].on_train_epoch_start(trainer)

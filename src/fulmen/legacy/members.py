@@ -22,26 +22,14 @@ def tuner(trainer: Trainer) -> Tuner:
     return Tuner(trainer)
 
 
-def tune(
-    trainer: Trainer,
-    model: LightningModule,
-    train_dataloaders: Any = None,
-    val_dataloaders: Any = None,
-    dataloaders: Any = None,
-    datamodule: Any = None,
-    scale_batch_size_kwargs: dict[str, Any] | None = None,
-    lr_find_kwargs: dict[str, Any] | None = None,
-    method: Any = "fit",
-) -> dict[str, Any]:
-    """Run the searches that `auto_scale_batch_size` and `auto_lr_find` ask for, and set what they find."""
-    flags: Any = trainer
-    data = (model, train_dataloaders, val_dataloaders, dataloaders, datamodule, method)
+def tune(trainer: Any, data: tuple[Any, ...], scale_batch_size_kwargs: Any, lr_find_kwargs: Any) -> dict[str, Any]:
+    """`data` has the first six arguments of the Tuner's methods."""
     result: dict[str, Any] = {}
-    if flags.auto_scale_batch_size:
-        mode: Any = {"mode": flags.auto_scale_batch_size} if isinstance(flags.auto_scale_batch_size, str) else {}
+    if trainer.auto_scale_batch_size:
+        mode: Any = {"mode": trainer.auto_scale_batch_size} if isinstance(trainer.auto_scale_batch_size, str) else {}
         result["scale_batch_size"] = tuner(trainer).scale_batch_size(*data, **mode | (scale_batch_size_kwargs or {}))
-    if flags.auto_lr_find:
-        name = flags.auto_lr_find if isinstance(flags.auto_lr_find, str) else ""
+    if trainer.auto_lr_find:
+        name = trainer.auto_lr_find if isinstance(trainer.auto_lr_find, str) else ""
         options: dict[str, Any] = {"update_attr": True, "attr_name": name} | (lr_find_kwargs or {})
         result["lr_find"] = tuner(trainer).lr_find(*data, **options)
     return result
@@ -65,10 +53,9 @@ def member(trainer: Trainer | None, cls: type, name: str) -> Any:
         return lambda: dict(DEFAULTS)
     if name == "match_env_arguments":
         return functools.partial(arguments.parse_env_variables, arguments.trainer_class(cls))
-    if name == "tune" or name.startswith("reset_"):
-        function = tune if name == "tune" else functools.partial(_reset_dataloader, name.split("_")[1])
-        return function if trainer is None else functools.partial(function, trainer)
     assert trainer is not None
+    if name.startswith("reset_"):
+        return functools.partial(_reset_dataloader, name.split("_")[1], trainer)
     if name in MEMBERS:
         return MEMBERS[name](trainer)
     if name == "amp_backend":

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from fulmen.dialect import current_dialect
 from fulmen.loggers.logger import FolderLogger, Params, convert_params, rank_zero_experiment, to_python
 from fulmen.storage import files
 from fulmen.utilities.rank_zero import rank_zero_only
@@ -186,11 +187,14 @@ class CSVLogger(FolderLogger):
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         writer = self.experiment
         writer.log_metrics(self._prefixed(metrics), step)
+        self._flush_at = self._flush_at or time.monotonic() + 1
         if len(writer.metrics) >= self._flush_logs_every_n_steps or time.monotonic() >= self._flush_at:
             self.save()
 
     @rank_zero_only
     def save(self) -> None:
+        if self._experiment is None and current_dialect().old_constructors:  # 1.9 makes the run's folder at once
+            self.experiment.log_hparams({})
         if self._experiment is not None:
             self._experiment.save()
         # Object stores cannot append, so each flush there uploads the whole file.

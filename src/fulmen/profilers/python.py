@@ -41,14 +41,16 @@ class SimpleProfiler(Profiler):
             return ""
         elapsed = time.perf_counter() - self.start_time
         totals = sorted(((sum(times), len(times), name) for name, times in self.recorded_durations.items()))
-        rows = [["Mean duration (s)", "Total time (s)", "Num calls", "Percentage %", "Action"]]
+        rows = [["Action", "Mean duration (s)", "Num calls", "Total time (s)", "Percentage %"]]
         if self.extended:
-            rows.append(["-", f"{elapsed:.5g}", str(sum(calls for _, calls, _ in totals)), "100", "Total"])
+            rows.append(["Total", "-", str(sum(calls for _, calls, _ in totals)), f"{elapsed:.5g}", "100 %"])
         for total, calls, name in reversed(totals):
-            rows.append([f"{total / calls:.5g}", f"{total:.5g}", str(calls), f"{100 * total / elapsed:.2f}", name])
-        shown = 4 if self.extended else 2
-        # The action comes last because some names are far longer than the rest.
-        lines = ["  ".join([*(cell.rjust(17) for cell in row[:shown]), row[-1]]) for row in rows]
+            rows.append([name, f"{total / calls:.5g}", str(calls), f"{total:.5g}", f"{100 * total / elapsed:.2f}"])
+        rows = rows if self.extended else [[row[0], row[1], row[3]] for row in rows]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        header, *body = (f"|  {'  |  '.join(map(str.ljust, row, widths))}  |" for row in rows)
+        rule = "-" * len(header)
+        lines = [rule, header, rule, *body, rule]
         return self._stats_to_str({"": "\n".join(lines)})
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fulmen.runtime.registry import Registry
-from fulmen.utilities.exceptions import MisconfigurationException
+from fulmen.utilities.exceptions import BadValueError, MisconfigurationException
 from fulmen.utilities.imports import require
 
 
@@ -179,7 +179,7 @@ class MPSAccelerator(Accelerator):
 
 def _check_kind(device: torch.device, kind: str) -> None:
     if device.type != kind:
-        raise MisconfigurationException(f"accelerator={kind!r} cannot use the device {device}. Make the two agree.")
+        raise BadValueError(f"accelerator={kind!r} cannot use the device {device}. Make the two agree.")
 
 
 def _parse_indices(devices: Any, present: int) -> list[int]:

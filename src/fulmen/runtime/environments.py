@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from fulmen.dialect import current_dialect
+from fulmen.utilities.exceptions import MissingVariableError
 from fulmen.utilities.imports import is_installed, require
 from fulmen.utilities.rank_zero import log, rank_zero_warn
 from fulmen.utilities.warnings import PossibleUserWarning
@@ -124,6 +126,9 @@ class LightningEnvironment(ClusterEnvironment):
     def node_rank(self) -> int:
         return int(os.environ.get("NODE_RANK", os.environ.get("GROUP_RANK", 0)))
 
+    def teardown(self) -> None:
+        os.environ.pop("WORLD_SIZE", None)
+
     def validate_settings(self, num_devices: int, num_nodes: int) -> None:
         chooses_port = type(self).main_port is LightningEnvironment.main_port and "MASTER_PORT" not in os.environ
         if num_nodes > 1 and chooses_port and not torch.distributed.is_initialized():
@@ -150,10 +155,15 @@ class _Scheduled(ClusterEnvironment):
     def main_port(self) -> int:
         return int(os.environ.get("MASTER_PORT", 12910))
 
-    def _read(self, variable: str) -> int:
+    def _text(self, variable: str) -> str:
         if variable not in os.environ:
-            raise ValueError(f"{type(self).__name__} needs {variable}, which is not set. Did the scheduler start this?")
-        return int(os.environ[variable])
+            raise MissingVariableError(
+                f"{type(self).__name__} needs {variable}, which is not set. Did the scheduler start this?"
+            )
+        return os.environ[variable]
+
+    def _read(self, variable: str) -> int:
+        return int(self._text(variable))
 
     def world_size(self) -> int:
         return self._read(self._size_variable)
@@ -189,6 +199,20 @@ class KubeflowEnvironment(_Scheduled):
     """Kubeflow's PyTorchJob, with one process in each pod. It is never detected: pass it in `plugins`."""
 
     _node_variable = "RANK"
+
+    @property
+    def main_address(self) -> str:
+        return self._text("MASTER_ADDR")
+
+    @property
+    def main_port(self) -> int:
+        return self._read("MASTER_PORT")
+
+    @staticmethod
+    def detect() -> bool:
+        """In the 1.9 dialect, whether this is such a pod. The Trainer never asks."""
+        in_pod = {"KUBERNETES_PORT", "MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "RANK"} <= set(os.environ)
+        return in_pod and current_dialect().old_constructors and not TorchElasticEnvironment.detect()
 
     def local_rank(self) -> int:
         return 0
@@ -273,6 +297,7 @@ class LSFEnvironment(_Scheduled):
     def __init__(self) -> None:
         if not os.environ.get("LSB_DJOB_RANKFILE"):
             raise ValueError("LSFEnvironment needs LSB_DJOB_RANKFILE, which is not set. Did LSF start this?")
+        self._text("LSB_JOBID")
         with open(os.environ["LSB_DJOB_RANKFILE"]) as file:
             self._hosts = list(dict.fromkeys(file.read().split()[1:]))  # the first line is the launch node
 

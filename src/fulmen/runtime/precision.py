@@ -17,7 +17,7 @@ from torch.optim import LBFGS, Optimizer
 from fulmen._torch import convert_tensors, has_dtensor, is_dtensor, is_unscaled, step_with
 from fulmen.dialect import current_dialect
 from fulmen.utilities.apply_func import apply_to_collection
-from fulmen.utilities.exceptions import MisconfigurationException, check_choice
+from fulmen.utilities.exceptions import BadValueError, MisconfigurationException, check_choice
 from fulmen.utilities.overrides import default_hook
 
 NO_CONTEXT = contextlib.nullcontext()  # one for all, as making one would add to every step
@@ -89,6 +89,7 @@ class Precision:
 
     precision: str = "32-true"
     changes_layers = False  # whether `convert_module` changes what a state dict holds, and so must precede loading one
+    _scales_in_backward = False  # for a program that drives the plugin itself, and never calls `pre_backward`
     for_fabric = False  # set by `resolve`: Fabric casts around each forward, the Trainer around the whole step
 
     def connect(self, model: Module, optimizers: list[Optimizer], lr_schedulers: list[Any]) -> tuple[Any, Any, Any]:
@@ -139,6 +140,8 @@ class Precision:
             return
         if args and (args[0] is None or isinstance(args[0], Optimizer)):
             args = args[1:]
+        if self._scales_in_backward and not hasattr(model, "_call_backward"):
+            tensor = self.scaler.scale(tensor)  # type: ignore[attr-defined]
         getattr(model, "_call_backward", _backward)(tensor, *args, **kwargs)
 
     def post_backward(self, tensor: Tensor, module: Module | None) -> Any:
@@ -196,6 +199,24 @@ class Precision:
         """Release what a run held."""
 
 
+class _LongAndShort(str):
+    """A precision's name that also equals its name in Lightning 1.9, which programs branch on."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return str.__eq__(self, SHORT_NAMES.get(str(other), other)) is True
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+def answer_to_short_name(plugin: Precision) -> None:
+    """In the 1.9 dialect, have `plugin.precision == "bf16"` hold for "bf16-mixed", and so on."""
+    if current_dialect().short_precision_names and plugin.precision in SHORT_NAMES.values():
+        vars(plugin)["precision"] = _LongAndShort(plugin.precision)
+
+
 class _TruePrecision(Precision):
     """Parameters, inputs and new tensors all take one dtype."""
 
@@ -242,13 +263,14 @@ class MixedPrecision(Precision):
         self.precision = SHORT_NAMES.get(str(precision), str(precision))
         check_choice("precision", self.precision, ("16-mixed", "bf16-mixed"), ValueError)
         if scaler is not None and self.precision == "bf16-mixed":
-            raise MisconfigurationException("bfloat16 has float32's range and needs no scaler. Leave `scaler` out.")
+            raise BadValueError("bfloat16 has float32's range and needs no scaler. Leave `scaler` out.")
         self.device = device
         self._device_type = torch.device(device).type
         self._caches_casts = current_dialect().autocast_cache
         if scaler is None and self.precision == "16-mixed":
             scaler = torch.amp.GradScaler(self._device_type)
-        self.scaler = scaler
+        self.scaler, self._scales_in_backward = scaler, scaler is not None
+        answer_to_short_name(self)
 
     def autocast_context_manager(self) -> torch.autocast:
         """The autocast context that forward passes run in."""
@@ -266,6 +288,7 @@ class MixedPrecision(Precision):
         return cast_floats(data, torch.get_default_dtype())
 
     def pre_backward(self, tensor: Tensor, module: Module | None) -> Any:
+        self._scales_in_backward = False
         return tensor if self.scaler is None else self.scaler.scale(tensor)
 
     def unscale_gradients(self, optimizer: Optimizer) -> None:

@@ -4,6 +4,7 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
+from fulmen.dialect import current_dialect
 from fulmen.utilities.exceptions import MisconfigurationException, did_you_mean
 
 
@@ -61,6 +62,6 @@ class Registry(dict):
         """The registered names."""
         return list(self)
 
-    def available_accelerators(self) -> set[str]:
-        """The registered names."""
-        return set(self)
+    def available_accelerators(self) -> Any:
+        """The registered names: a set, or in the 1.9 dialect a sorted list."""
+        return sorted(self) if current_dialect().old_constructors else set(self)

@@ -11,7 +11,7 @@ from fulmen.dialect import current_dialect
 from fulmen.runtime.accelerators import Accelerator, AcceleratorRegistry, CUDAAccelerator, MPSAccelerator
 from fulmen.runtime.environments import ClusterEnvironment, LightningEnvironment, detect_environment, is_interactive
 from fulmen.runtime.layer_sync import LayerSync, TorchSyncBatchNorm
-from fulmen.runtime.precision import DTYPES, SHORT_NAMES, Precision, precision_for
+from fulmen.runtime.precision import DTYPES, SHORT_NAMES, Precision, answer_to_short_name, precision_for
 from fulmen.runtime.registry import Registry
 from fulmen.runtime.strategies.base import SingleDeviceStrategy, Strategy
 from fulmen.runtime.strategies.ddp import DDPStrategy
@@ -97,6 +97,7 @@ def resolve(
     strategy.accelerator = accelerator
     strategy.precision_plugin = given.get(Precision) or _precision(precision or "32-true", device_type)
     strategy.precision_plugin.for_fabric = for_fabric
+    answer_to_short_name(strategy.precision_plugin)
     if CheckpointIO in given:
         strategy.checkpoint_io = given[CheckpointIO]
     if sync_batchnorm and not isinstance(given.setdefault(LayerSync, TorchSyncBatchNorm()), TorchSyncBatchNorm):
@@ -206,7 +207,7 @@ def _take_parts(strategy: Any, accelerator: Any, given: dict[type, Any], precisi
     if device_type in ("cpu", "cuda", "mps"):
         if unset:
             return device_type
-        if accelerator in (("cuda", "mps", "gpu") if device_type == "cpu" else ("cpu",)):
+        if accelerator in (("cuda", "mps", "gpu") if device_type == "cpu" else ("cpu", "tpu")):
             raise error(ValueError)(f"The {owner} has {device_type} devices, so accelerator={accelerator!r} is wrong.")
     return accelerator
 

@@ -10,7 +10,7 @@ class _Of19:
         self.name = name
 
     def __get__(self, trainer: Any, owner: Any = None) -> Any:
-        if trainer is None and self.name not in ("tune", "default_attributes", "match_env_arguments"):
+        if trainer is None and self.name not in ("default_attributes", "match_env_arguments"):
             return self
         from fulmen.legacy.members import member
 
@@ -20,12 +20,29 @@ class _Of19:
 class Members19:
     """The Trainer's members that only Lightning 1.9 has."""
 
-    tune, tuner, tuning, auto_lr_find, auto_scale_batch_size = (_Of19() for _ in range(5))
+    tuner, tuning, auto_lr_find, auto_scale_batch_size = (_Of19() for _ in range(4))
     reset_train_dataloader, reset_val_dataloader, reset_test_dataloader = (_Of19() for _ in range(3))
     reset_predict_dataloader, default_attributes, match_env_arguments = (_Of19() for _ in range(3))
     track_grad_norm, move_metrics_to_cpu, resume_from_checkpoint, amp_backend = (_Of19() for _ in range(4))
     optimizer_frequencies, data_parallel, prediction_writer_callbacks = (_Of19() for _ in range(3))
     accumulation_scheduler = _Of19()
+
+    def tune(
+        self,
+        model: Any,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        dataloaders: Any = None,
+        datamodule: Any = None,
+        scale_batch_size_kwargs: dict[str, Any] | None = None,
+        lr_find_kwargs: dict[str, Any] | None = None,
+        method: str = "fit",
+    ) -> dict[str, Any]:
+        """Run the searches that `auto_scale_batch_size` and `auto_lr_find` ask for, and set what they find."""
+        from fulmen.legacy.members import tune
+
+        data = (model, train_dataloaders, val_dataloaders, dataloaders, datamodule, method)
+        return tune(self, data, scale_batch_size_kwargs, lr_find_kwargs)
 
 
 class _Older(_Of19):

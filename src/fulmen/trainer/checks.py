@@ -106,7 +106,8 @@ def signs_of_19(trainer: Trainer) -> list[str]:
     found = [name for name in _HOOKS_OF_19 if is_overridden(name, module)]
     if not trainer.dialect.old_hooks:  # in 2.x code, such a name may be a helper's
         found = [name for name in found if accepts(getattr(module, name), 1)]
-    found += ["truncated_bptt_steps"] if module.truncated_bptt_steps else []
+    truncates = module.truncated_bptt_steps and (trainer.dialect.old_hooks or accepts(module.training_step, 3))
+    found += ["truncated_bptt_steps"] if truncates else []
     for owner in (module, *trainer.callbacks):
         for name in (*ARGUMENTS_IN_2, *BATCH_HOOK_ARGUMENTS):
             if (owner is module or name.startswith("on_")) and is_overridden(name, owner):

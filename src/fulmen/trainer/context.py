@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from fulmen.core.dispatch import Hooks
@@ -10,7 +11,7 @@ from fulmen.dialect import current_dialect
 from fulmen.metrics.reports import Reports
 from fulmen.metrics.store import MetricStore
 from fulmen.runtime.strategies.base import Strategy
-from fulmen.trainer.progress import HOOK_OF_PHASE, Progress
+from fulmen.trainer.progress import HOOK_OF_PHASE, Progress, Tallies
 from fulmen.utilities.apply_func import read_scalars
 
 
@@ -69,7 +70,8 @@ class RunContext:
         self.settings, self.strategy, self.options = settings, strategy, options
         self.dialect = current_dialect()
         self.hooks = Hooks(settings)
-        self.progress = Progress()
+        self.progress, self.tallies = Progress(), Tallies()
+        self.own_loading: dict[str, Callable[[], Any]] = {}  # by stage: a program's `trainer.reset_*_dataloader`
         self.reports = Reports(strategy)
         self.ckpt_path: Any = None  # of the checkpoint that the latest run restored
         self.is_filler_step = False
@@ -81,6 +83,16 @@ class RunContext:
         """Make this the module that the strategy runs and the hooks go to."""
         self.strategy.connect(module)
         self.hooks.module, self.strategy._hooks = module, self.hooks
+
+    def loads_in_own_way(self, stage: str) -> bool:
+        """Call the program's way of loading a stage's data, if it has one. That usually comes back to ours."""
+        if (load := self.own_loading.pop(stage, None)) is None:
+            return False
+        try:
+            load()
+        finally:
+            self.own_loading[stage] = load
+        return True
 
     def log_to(self, store: MetricStore | None) -> None:
         """Choose where `self.log` puts its values."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from fulmen.utilities.exceptions import BadSetupError
 from fulmen.utilities.parsing import clean_namespace
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ def log_hyperparameters(trainer: Trainer) -> None:
         ours, theirs = dict(hparams), dict(owners[1].hparams_initial)  # type: ignore[arg-type]
         shared = sorted((ours.keys() & theirs.keys()) - {"_class_path"})
         if clashes := [name for name in shared if not _agree(ours[name], theirs[name])]:
-            raise RuntimeError(
+            raise BadSetupError(
                 f"The module and the data module have different values for the hyperparameters {clashes}. Rename"
                 " them, or call `save_hyperparameters(logger=False)` in one of the two."
             )

@@ -18,6 +18,7 @@ HOOK_OF_PHASE = {
     EPOCH_END: "on_train_epoch_end",
 }
 STAGES = ("ready", "started", "processed", "completed")
+STEP_STAGES = ("ready", "completed")
 
 
 @dataclasses.dataclass(slots=True)
@@ -43,34 +44,57 @@ class Progress:
         return -int(stage in STAGES[2:] if self.phase == STEP else stage == "completed" and self.phase == BATCH_END)
 
 
-class _Stages:
-    """One of our counters, seen as Lightning's `ready`, `started`, `processed` and `completed`."""
+@dataclasses.dataclass
+class Tallies:
+    """Counts that steer nothing, and that only Lightning's record of the loops shows."""
 
-    def __init__(self, progress: Progress, field: str) -> None:
-        vars(self).update(progress=progress, field=field)
+    scheduler_steps: int = 0
+    scheduler_steps_before_epoch: int = 0
+    steps_before_epoch: int = 0
+
+
+class _Stages:
+    """One of our counters, less `start`, seen as Lightning's `ready`, `started`, `processed` and `completed`."""
+
+    def __init__(self, owner: Any, field: str, stages: tuple[str, ...], start: int = 0) -> None:
+        vars(self).update(owner=owner, field=field, stages=stages, start=start)
+
+    def _offset(self, stage: str) -> int:
+        return (self.owner.offset(self.field, stage) if isinstance(self.owner, Progress) else 0) - self.start
 
     def __getattr__(self, stage: str) -> Any:
         if stage not in STAGES:
             raise AttributeError(stage)
-        return getattr(self.progress, self.field) + self.progress.offset(self.field, stage)
+        return getattr(self.owner, self.field) + self._offset(stage)
 
     def __setattr__(self, stage: str, value: int) -> None:
-        setattr(self.progress, self.field, value - self.progress.offset(self.field, stage))
+        setattr(self.owner, self.field, value - self._offset(stage))
 
     def state_dict(self) -> dict[str, int]:
-        return {stage: getattr(self, stage) for stage in STAGES}
+        return {stage: getattr(self, stage) for stage in self.stages}
 
 
 class ProgressView:
-    """What Lightning calls `batch_progress` and `epoch_progress`: a view that reads and writes a `Progress`."""
+    """What Lightning calls `batch_progress`, `epoch_progress` and so on: a view that reads and writes our counters."""
 
-    def __init__(self, progress: Progress, current: str, total: str) -> None:
-        self._progress = progress
-        self.current, self.total = _Stages(progress, current), _Stages(progress, total)
+    def __init__(self, owner: Any, current: str, total: str, stages: tuple[str, ...] = STAGES, start: int = 0) -> None:
+        self._owner, self._counts_batches = owner, total == "total_batches"
+        self.current, self.total = _Stages(owner, current, stages, start), _Stages(owner, total, stages)
 
     @property
     def is_last_batch(self) -> bool:
-        return self._progress.is_last_batch
+        return self._owner.is_last_batch
 
     def state_dict(self) -> dict[str, Any]:
-        return {"total": self.total.state_dict(), "current": self.current.state_dict()}
+        last = {"is_last_batch": self.is_last_batch} if self._counts_batches else {}
+        return {"total": self.total.state_dict(), "current": self.current.state_dict(), **last}
+
+
+def step_view(progress: Progress, tallies: Tallies) -> ProgressView:
+    return ProgressView(progress, "global_step", "global_step", STEP_STAGES, tallies.steps_before_epoch)
+
+
+def scheduler_view(tallies: Tallies) -> ProgressView:
+    return ProgressView(
+        tallies, "scheduler_steps", "scheduler_steps", STEP_STAGES, tallies.scheduler_steps_before_epoch
+    )

@@ -14,9 +14,11 @@ from fulmen.runtime.precision import SHORT_NAMES
 from fulmen.storage import files
 from fulmen.trainer.context import RunContext
 from fulmen.trainer.loops.base import view_of
+from fulmen.trainer.loops.evaluation import serve
 from fulmen.trainer.loops.sources import shown_loaders
-from fulmen.trainer.states import RunningStage, TrainerStatus
+from fulmen.trainer.states import RunningStage, TrainerFn, TrainerStatus
 from fulmen.utilities.apply_func import read_scalars
+from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.overrides import is_overridden
 
 if TYPE_CHECKING:
@@ -47,6 +49,17 @@ def _stage(stage: RunningStage) -> Any:
     return property(lambda self: self.state.stage is stage, assign, doc=f"Whether the {stage.value} stage is running.")
 
 
+class _LoopSlot:
+    """An attribute that hands the Trainer to the loop that is assigned to it. It is read as any other is."""
+
+    def __init__(self, fn: TrainerFn) -> None:
+        self.fn = fn
+
+    def __set__(self, trainer: Any, loop: Any) -> None:
+        vars(trainer)[f"{self.fn.value}_loop"] = loop
+        serve(loop, trainer, self.fn)
+
+
 class TrainerProperties:
     """The read-only side of the Trainer."""
 
@@ -62,6 +75,9 @@ class TrainerProperties:
     _default_root_dir: str
     _fit_loop: FitLoop
     _loggers: list[Any]
+    if not TYPE_CHECKING:
+        validate_loop, test_loop = _LoopSlot(TrainerFn.VALIDATING), _LoopSlot(TrainerFn.TESTING)
+        predict_loop = _LoopSlot(TrainerFn.PREDICTING)
 
     micro_batch_size = view_of("_context.micro_batch_size", "The rows in a part of a batch; None if it is not split.")
     dialect: Dialect = view_of("_context.dialect", "Which version of Lightning this Trainer behaves as.", writable=True)
@@ -101,7 +117,7 @@ class TrainerProperties:
     num_training_batches: int | float = view_of(
         "_fit_loop.max_batches", "The batches in an epoch; infinite if unknown.", True
     )
-    num_test_batches = view_of("test_loop.max_batches", "The batches of each test loader.")
+    num_test_batches = view_of("test_loop.batches_by_loader", "The batches of each test loader.")
     num_predict_batches = view_of("predict_loop.max_batches", "The batches of each prediction loader.")
     training: bool = _stage(RunningStage.TRAINING)
     sanity_checking: bool = _stage(RunningStage.SANITY_CHECKING)
@@ -185,6 +201,13 @@ class TrainerProperties:
         """The training data, once it is loaded."""
         return shown_loaders(self.dialect, self.fit_loop._combined_loader, training=True)
 
+    @train_dataloader.setter
+    def train_dataloader(self, loaders: Any) -> None:
+        self.fit_loop._combined_loader = None
+        if loaders is not None:
+            self.fit_loop._data_source.instance = loaders
+            self.fit_loop.setup_data(iterate=False)
+
     @property
     def val_dataloaders(self) -> Any:
         """The validation data, once it is loaded."""
@@ -206,7 +229,7 @@ class TrainerProperties:
     @property
     def num_val_batches(self) -> list[Any]:
         """The batches of each validation loader."""
-        return [part._length() for part in self._validation_loop._parts()]
+        return self._validation_loop.batches_by_loader
 
     @property
     def num_sanity_val_batches(self) -> list[Any]:
@@ -222,6 +245,9 @@ class TrainerProperties:
     @property
     def estimated_stepping_batches(self) -> int | float:
         """The optimizer steps that the whole fit will take. It loads the training data if need be."""
+        schedules = [it.scheduling for it in self.callbacks if hasattr(it, "going_to_accumulate_grad_batches")]  # type: ignore[attr-defined]
+        if self.dialect.old_hooks and any(len(it) > 1 for it in schedules):
+            raise MisconfigurationException("The steps cannot be estimated while the accumulation varies by epoch.")
         max_epochs, max_steps = self.max_epochs, self.fit_loop.max_steps
         if max_epochs == -1 or (max_epochs is None and max_steps != -1):
             return math.inf if max_steps == -1 else max_steps

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from fulmen.callbacks import Checkpoint
 from fulmen.core.logging import lend_logging
 from fulmen.profilers.profiler import PassThroughProfiler
 from fulmen.runtime.recompute import recomputing
@@ -64,6 +65,9 @@ def launch(trainer: Trainer, request: Request) -> Any:
             return spawned.adopt(trainer, request.context, launcher.launch(_run_spawned, trainer, request))
     except BaseException as error:
         trainer.state.status, trainer.state.stage = TrainerStatus.INTERRUPTED, None
+        for callback in trainer.callbacks if getattr(launcher, "returns_results", False) else ():
+            if not isinstance(callback, Checkpoint):  # it would save untrained weights over what the ranks saved
+                callback.on_exception(trainer, trainer.lightning_module, error)
         if not isinstance(error, KeyboardInterrupt):
             raise
         rank_zero_info("Interrupted by Ctrl-C.")
@@ -157,6 +161,8 @@ def _set_up(trainer: Trainer, request: Request, stack: contextlib.ExitStack) -> 
 
         stack.enter_context(engage(trainer, context, signs))
 
+    if not isinstance(trainer.profiler, PassThroughProfiler):
+        stack.enter_context(profiled(trainer, context))
     if dialect.prepare_data_first:
         _prepare_data(trainer, context, wait=False)
     strategy.setup_environment()
@@ -165,7 +171,6 @@ def _set_up(trainer: Trainer, request: Request, stack: contextlib.ExitStack) -> 
         trainer.profiler.setup(
             stage=stage, local_rank=trainer.local_rank if trainer.world_size > 1 else None, log_dir=trainer.log_dir
         )
-        stack.enter_context(profiled(trainer, context))
     if not dialect.prepare_data_first:
         _prepare_data(trainer, context, wait=True)
         module._device = strategy.root_device

@@ -191,7 +191,8 @@ class Trainer(TrainerProperties, Members19, OlderMembers, PrivateMembers, Argpar
         parts = checkpoints.check_parts(restore)
         loaders = {self.fit_loop: train_dataloaders, self.fit_loop.epoch_loop.val_loop: val_dataloaders}
         request = self._attach(TrainerFn.FITTING, model, loaders, datamodule, ckpt_path, weights_only)
-        request.parts, self.should_stop, self.progress.phase = parts, False, EPOCH_START
+        request.parts, self.progress.phase = parts, EPOCH_START
+        self.should_stop = self.should_stop and not self.dialect.clears_stop_request
         launch(self, request)
 
     def validate(

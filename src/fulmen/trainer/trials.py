@@ -65,6 +65,7 @@ def trials(
             for name in names:
                 undo.callback(setattr, owner, name, getattr(owner, name))
         trainer.callbacks, context.reports, context.hooks.unfinished = [observer], Reports(context.strategy), None
+        context.tallies = copy.copy(context.tallies)
         trainer.loggers = [DummyLogger()] if trainer.loggers else []
         undo.enter_context(_restoring_model(trainer))
         yield run

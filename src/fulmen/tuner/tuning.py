@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from fulmen.callbacks.batch_size_finder import BatchSizeFinder
 from fulmen.callbacks.lr_finder import UPDATES_BY_DEFAULT, LearningRateFinder, LRFinderResult
 from fulmen.core.module import LightningModule
-from fulmen.utilities.exceptions import MisconfigurationException, check_choice
+from fulmen.utilities.exceptions import BadValueError, MisconfigurationException, check_choice
 from fulmen.utilities.seed import isolate_rng
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class Tuner:
             right = "`train_dataloaders` and `val_dataloaders`" if fitting else "`dataloaders`"
             raise MisconfigurationException(f"With `method={method!r}`, pass the data as {right}.")
         if any(isinstance(callback, type(finder)) for callback in trainer.callbacks):
-            raise ValueError(f"The Trainer has a {type(finder).__name__} already: use that or the Tuner, not both.")
+            raise BadValueError(f"The Trainer has a {type(finder).__name__} already: use that or the Tuner, not both.")
         if getattr(trainer.strategy.launcher, "returns_results", False):
             raise MisconfigurationException(
                 "A search in spawned or forked processes cannot hand its result back. Tune on one device or with"

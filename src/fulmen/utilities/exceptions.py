@@ -9,6 +9,31 @@ class MisconfigurationException(Exception):
     """The settings, the module or the data cannot work together as given."""
 
 
+# Lightning's versions, or its Trainer and its Fabric, raise different types for one mistake. These are of both.
+
+
+class BadValueError(MisconfigurationException, ValueError):
+    """An argument has a value that cannot work."""
+
+
+class BadTypeError(MisconfigurationException, TypeError):
+    """An argument or a hook is of a kind that cannot work."""
+
+
+class BadSetupError(MisconfigurationException, RuntimeError, ValueError):
+    """The parts of a run contradict each other."""
+
+
+class MissingAttributeError(MisconfigurationException, AttributeError):
+    """The module lacks an attribute that it needs."""
+
+
+class MissingVariableError(KeyError, ValueError):
+    """The environment lacks a variable that the scheduler should have set."""
+
+    __str__ = ValueError.__str__
+
+
 class SIGTERMException(SystemExit):
     """Ends a pre-empted run, with the status that a shell reports for SIGTERM."""
 

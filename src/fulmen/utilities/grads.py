@@ -1,9 +1,19 @@
 """Gradient norms, for logging."""
 
+from typing import Any
+
 import torch
 
+from fulmen.dialect import current_dialect
 
-def grad_norm(module: torch.nn.Module, norm_type: float | str, group_separator: str = "/") -> dict[str, torch.Tensor]:
+
+def grad_norm(module: torch.nn.Module, norm_type: float | str, group_separator: str = "/") -> dict[str, Any]:
+    """`gradient_norms`. In the 1.9 dialect the values are numbers, rounded to four places."""
+    norms = gradient_norms(module, norm_type, group_separator)
+    return {name: round(float(it), 4) for name, it in norms.items()} if current_dialect().old_hooks else norms
+
+
+def gradient_norms(module: torch.nn.Module, norm_type: float | str, group_separator: str) -> dict[str, torch.Tensor]:
     """The p-norm of each parameter's gradient, and of all of them together. `norm_type` may be "inf"."""
     order = float(norm_type)
     if not order > 0:

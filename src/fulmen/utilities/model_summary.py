@@ -38,7 +38,7 @@ class LayerSummary:
     def _register_hook(self) -> None:
         def record(module: nn.Module, args: tuple, kwargs: dict, output: Any) -> None:
             inputs = (*args, *kwargs.values())
-            self.in_size = parse_batch_shape(inputs[0] if len(inputs) == 1 else inputs)
+            self.in_size = parse_batch_shape(inputs[0] if len(inputs) == 1 else inputs) or UNKNOWN_SIZE
             self.out_size = parse_batch_shape(output)
             self.detach_hook()
 

@@ -86,3 +86,11 @@ def may_use_batch(listener: Any) -> bool:
     """Whether a module or a callback has an `on_train_batch_end` of its own that is not marked `ignores_batch`."""
     function = getattr(listener.on_train_batch_end, "__func__", None)
     return is_overridden("on_train_batch_end", listener) and function not in _IGNORING_BATCH
+
+
+def accepted(method: Callable[..., Any], **options: Any) -> dict[str, Any]:
+    """The keyword arguments to give an override: those that it takes, and all that are set."""
+    parameters = parameters_of(method)
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    names = {parameter.name for parameter in parameters}
+    return {name: value for name, value in options.items() if takes_any or name in names or value is not None}

@@ -94,7 +94,9 @@ class TQDMProgressBar(ProgressBar):
     def __init__(self, refresh_rate: int = 1, process_position: int = 0, leave: bool = False) -> None:
         if refresh_rate < 0:
             raise ValueError(f"`refresh_rate` must be 0 (no bar) or more, not {refresh_rate}.")
-        self._refresh_rate = refresh_rate
+        if refresh_rate == 1 and "COLAB_GPU" in os.environ:  # Colab's page cannot keep up with more
+            refresh_rate = 20
+        self._refresh_rate = refresh_rate and max(refresh_rate, int(float(os.environ.get("TQDM_MINITERS", 0))))
         self._process_position = process_position
         self._leave = leave
         self._enabled = True
@@ -176,11 +178,11 @@ class TQDMProgressBar(ProgressBar):
         return self.is_enabled and (current % self.refresh_rate == 0 or current == total)
 
     def _restart(self, bar: Any, description: str, total: float, done: int = 0) -> None:
+        bar.total = convert_inf(total)
         if bar.disable:
             self._draw_at = monotonic() + BATCH_LINE_SECONDS
             return
         bar.set_description(description, refresh=False)
-        bar.total = convert_inf(total)
         bar.reset(bar.total)
         bar.initial = bar.n = done
         if isinstance(bar, _LineTqdm):
@@ -223,7 +225,9 @@ class TQDMProgressBar(ProgressBar):
             self._start_epoch(trainer, self.train_batch_idx)
 
     def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:
-        if self._leave and self.train_progress_bar.disable:
+        if self._leave:
+            self.train_progress_bar.leave = False  # unless it is closed already, it has shown nothing
+            self.train_progress_bar.close()
             self.train_progress_bar = self.init_train_tqdm()
         self._start_epoch(trainer, self.train_batch_idx)
 

@@ -2,11 +2,11 @@
 from . import csv_logs as csv_logs
 from . import logger as logger
 from . import tensorboard as tensorboard
-from fulmen.loggers import TensorBoardLogger as TensorBoardLogger
-from fulmen.loggers.csv_logs import CSVLogger as CSVLogger
 from fulmen.loggers.csv_logs import ExperimentWriter as ExperimentWriter
+from fulmen.loggers.for_fabric import FabricCSVLogger as CSVLogger
+from fulmen.loggers.for_fabric import FabricTensorBoardLogger as TensorBoardLogger
 from fulmen.loggers.logger import DummyLogger as DummyLogger
 from fulmen.loggers.logger import FabricLogger as Logger
 from fulmen.loggers.logger import merge_dicts as merge_dicts
 from fulmen.loggers.logger import rank_zero_experiment as rank_zero_experiment
-__all__ = ['TensorBoardLogger', 'CSVLogger', 'ExperimentWriter', 'DummyLogger', 'Logger', 'merge_dicts', 'rank_zero_experiment']
+__all__ = ['ExperimentWriter', 'CSVLogger', 'TensorBoardLogger', 'DummyLogger', 'Logger', 'merge_dicts', 'rank_zero_experiment']

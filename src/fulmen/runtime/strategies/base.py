@@ -173,6 +173,8 @@ class Strategy:
 
     def setup(self, trainer: Any) -> None:
         """Cast, move and, for fitting, wrap the Trainer's module and build its optimizers."""
+        if self._hooks is None:  # the program has connected the module by hand
+            trainer.fit_loop.context.connect(self.lightning_module)
         self.accelerator.setup(trainer)
         self.model = self.precision_plugin.convert_module(self.model)
         self._place_model(fitting=trainer.state.fn == "fit")
@@ -490,6 +492,8 @@ class Strategy:
             for key, keep in (filter or {}).items():
                 if isinstance(checkpoint[key], Mapping):
                     checkpoint[key] = {name: value for name, value in checkpoint[key].items() if keep(name, value)}
+                    if not checkpoint[key]:
+                        del checkpoint[key]
         with shutdown.postponed():
             self._write(checkpoint, filepath, storage_options)
 

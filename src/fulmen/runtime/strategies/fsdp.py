@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import Module
 
 from fulmen._torch import is_dtensor
@@ -69,13 +70,17 @@ class FSDPStrategy(ShardedStrategy):
         activation_checkpointing_policy: Any = None,
         sharding_strategy: Any = "FULL_SHARD",
         state_dict_type: str | None = None,
-        device_mesh: Any = None,
+        device_mesh: tuple[int, int] | DeviceMesh | None = None,
         precision: Precision | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(accelerator, parallel_devices, cluster_environment, checkpoint_io, precision_plugin, precision)
-        self.sharding_strategy = getattr(sharding_strategy, "name", sharding_strategy).upper()
-        check_choice("sharding_strategy", self.sharding_strategy, _SHARDINGS, ValueError)
+        from torch.distributed.fsdp import CPUOffload, ShardingStrategy  # slow to import
+
+        sharding = getattr(sharding_strategy, "name", sharding_strategy).upper()
+        check_choice("sharding_strategy", sharding, _SHARDINGS, ValueError)
+        self.sharding_strategy = ShardingStrategy[sharding]
+        cpu_offload = CPUOffload(bool(cpu_offload)) if isinstance(cpu_offload, bool | None) else cpu_offload
         check_choice("state_dict_type", state_dict_type, ("full", "sharded", None), ValueError)
         for name in kwargs:
             check_choice("An argument of FSDPStrategy", name, (*_OPTIONS, *_BUILT_IN), TypeError)
@@ -83,7 +88,7 @@ class FSDPStrategy(ShardedStrategy):
             raise ValueError("activation_checkpointing is the old name of activation_checkpointing_policy. Give one.")
         self._process_group_backend, self._timeout = process_group_backend, timeout
         self._state_dict_type = state_dict_type
-        self.cpu_offload, self.mixed_precision, self._device_mesh = cpu_offload, mixed_precision, device_mesh
+        self.cpu_offload, self.mixed_precision, self._device_mesh = cpu_offload, mixed_precision, cast(Any, device_mesh)
         self._wrap_policy = auto_wrap_policy
         self._recompute_policy = activation_checkpointing_policy or activation_checkpointing
         self.kwargs = {name: value for name, value in kwargs.items() if name in _OPTIONS}
@@ -107,10 +112,10 @@ class FSDPStrategy(ShardedStrategy):
 
         super().setup_environment()
         shape = self._device_mesh
-        if shape is None and "HYBRID" in self.sharding_strategy:
+        if shape is None and "HYBRID" in self.sharding_strategy.name:
             shape = (self.num_nodes, self.world_size // self.num_nodes)
         elif shape is None:
-            shape = (self.world_size, 1) if self.sharding_strategy == "NO_SHARD" else (self.world_size,)
+            shape = (self.world_size, 1) if self.sharding_strategy.name == "NO_SHARD" else (self.world_size,)
         if isinstance(shape, (tuple, list)):
             names = ("replicate", "shard")[-len(shape) :]
             self._device_mesh = init_device_mesh(self.root_device.type, tuple(shape), mesh_dim_names=names)
@@ -167,7 +172,10 @@ class FSDPStrategy(ShardedStrategy):
         if unit in fsdp_units(unit):
             return unit
         self._prepare(unit)
-        options = {"reshard_after_forward": self.sharding_strategy in ("FULL_SHARD", "HYBRID_SHARD"), **self.kwargs}
+        options = {
+            "reshard_after_forward": self.sharding_strategy.name in ("FULL_SHARD", "HYBRID_SHARD"),
+            **self.kwargs,
+        }
         if self._offloads:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=self.root_device.type == "cuda")
         if isinstance(mixed := self.mixed_precision, MixedPrecisionPolicy):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -177,6 +178,14 @@ class ShardedStrategy(ProcessGroupStrategy):
         optimizer.load_state_dict({**state, "state": {**state["state"], **fitted}})
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        given = dict(zip(("path", "state"), args, strict=False)) | kwargs
+        path, state = given.get("path"), given.get("state")
+        if path is not None and os.path.isdir(path) and isinstance(state, Optimizer):
+            raise NotImplementedError(
+                f"A lone optimizer cannot be read from the folder {path}. Load it with its module."
+            )
+        if path is not None and os.path.isdir(path) and (isinstance(state, Module) or not shards.find_folder(path)):
+            raise ValueError(f"{path} is a folder, but no sharded checkpoint of a dict of objects. Name a file in it.")
         rest = super().load_checkpoint(*args, **kwargs)
         # The Trainer (and weight averaging) hands these back to us, and each rank then reads only its part of them.
         later = () if self.precision_plugin.for_fabric else ("state_dict", "optimizer_states", "current_model_state")

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from fulmen.trainer.context import RunContext
 from fulmen.trainer.progress import Progress, ProgressView
+from fulmen.utilities.exceptions import BadTypeError
 
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
@@ -42,8 +44,51 @@ class Loop:
         """The batch counts, under Lightning's names."""
         return ProgressView(self.progress, "batch", "total_batches")
 
+    def _require_context(self) -> None:
+        """A program may build a loop itself, and give it a Trainer by assignment."""
+        if "context" not in vars(self):
+            if "trainer" not in vars(self):
+                raise RuntimeError(
+                    f"This {type(self).__name__} has no Trainer. Assign it to one, or set its `trainer`."
+                )
+            self.attach(self.trainer)
+
     def reset(self) -> None:
         """Runs first in each `run`."""
 
     def teardown(self) -> None:
         """Release the data when a run ends."""
+
+
+def built_like(old: Any, new: Any) -> Any:
+    """For `replace`: `new` if it is a loop, and if it is a class, an instance with the arguments of the old loop."""
+    if not isinstance(new, type):
+        return new
+    names = list(inspect.signature(type(old)).parameters)
+    if list(inspect.signature(new).parameters) != names:
+        raise BadTypeError(
+            f"{new.__name__} must take the arguments of {type(old).__name__}, {names}. Or pass an instance."
+        )
+    return new(**{name: getattr(old, name) for name in names})
+
+
+class BatchLoop:
+    """1.9's `epoch_loop.batch_loop`, as a view of the training step. Its work cannot be overridden."""
+
+    epoch_loop: Any
+
+    def __init_subclass__(cls) -> None:
+        steps = ("run", "advance", "reset", "on_run_start", "on_run_end", "on_advance_start", "on_advance_end")
+        if own := [name for name in steps if name in vars(cls)]:
+            raise TypeError(f"fulmen would never call {cls.__name__}.{own[0]}. Override `TrainingEpochLoop.advance`.")
+
+    trainer = view_of("epoch_loop.trainer")
+    restarting = view_of("epoch_loop.train_step.restarting")
+    split_idx = view_of("epoch_loop.trainer.fit_loop.split_idx")
+    running_loss = view_of("epoch_loop.trainer.fit_loop.running_loss")
+    optimizer_loop = manual_loop = view_of("epoch_loop.train_step")
+
+    @property
+    def done(self) -> bool:
+        """Whether the latest split of the batch is its last."""
+        return not getattr(self.epoch_loop.train_step, "splits_left", 0)

@@ -13,10 +13,10 @@ from fulmen.metrics.sync import sync_step
 from fulmen.trainer import preemption
 from fulmen.trainer.flags import check_maximum
 from fulmen.trainer.loops.alignment import TrainingAgreement
-from fulmen.trainer.loops.base import Loop, view_of
-from fulmen.trainer.loops.evaluation import EvaluationLoop
+from fulmen.trainer.loops.base import BatchLoop, Loop, built_like, view_of
+from fulmen.trainer.loops.evaluation import EvaluationLoop, serve
 from fulmen.trainer.loops.sources import StepIterator, wants_iterator
-from fulmen.trainer.progress import BATCH, BATCH_END, STEP, VALIDATION, VALIDATION_END
+from fulmen.trainer.progress import BATCH, BATCH_END, STEP, VALIDATION, VALIDATION_END, ProgressView, scheduler_view
 from fulmen.trainer.states import RunningStage, TrainerFn
 from fulmen.trainer.step.outputs import LostOutputError, PartialOutputs, storable_part
 from fulmen.trainer.step.train_step import TrainStep
@@ -49,6 +49,7 @@ class TrainingEpochLoop(Loop):
         self.train_step = TrainStep(self.context)
         if "val_loop" not in vars(self):
             self.val_loop = EvaluationLoop(trainer, TrainerFn.FITTING, verbose=False)
+        serve(self.val_loop, trainer, TrainerFn.FITTING)
 
     def run(self, data_fetcher: ResumableFeed) -> None:
         """Train until the data ends or the fit should stop."""
@@ -67,7 +68,7 @@ class TrainingEpochLoop(Loop):
                     self._end_without_notice()
                 break
             self.restarting = False
-        self.progress.phase, self.restarting = BATCH, False
+        self.progress.phase, self.restarting, self.train_step.restarting = BATCH, False, False
         self.on_run_end()
 
     def on_run_start(self, data_fetcher: ResumableFeed) -> None:
@@ -102,14 +103,15 @@ class TrainingEpochLoop(Loop):
         progress.is_last_batch = last = last or progress.batch >= self.trainer.fit_loop.max_batches
         self.store.begin_batch(batch)
 
-        if hooks.on_all("on_train_batch_start", batch, batch_idx) == -1:
+        shown_idx = batch_idx if iterator is None or iterator.bare else iterator.batch_idx
+        if hooks.on_all("on_train_batch_start", batch, shown_idx) == -1:
             self._skip_rest_of_epoch()
         strategy.on_train_batch_start(batch, batch_idx)
         if hooks.module.training_step != self._step_method:  # it has been patched
             self._read_signature(data_fetcher)
         outputs = train_step.train((source, batch_idx) if self._takes_batch_idx else (source,))
         if iterator is not None:
-            batch, progress.is_last_batch = iterator.batch, last or data_fetcher.done
+            batch, progress.is_last_batch = iterator.batch, last or iterator.ends_epoch
         if strategy.lr_scheduler_configs:
             train_step.step_schedulers("step", plateau=False)
             if progress.is_last_batch:
@@ -127,7 +129,9 @@ class TrainingEpochLoop(Loop):
         if store.unsynced:
             sync_step(store, context.strategy)
         self.outputs = outputs
-        context.hooks.notify("on_train_batch_end", outputs, batch, progress.batch - 1)
+        iterator = self._iterator
+        shown_idx = progress.batch - 1 if iterator is None or iterator.bare else iterator.batch_idx
+        context.hooks.notify("on_train_batch_end", outputs, batch, shown_idx)
         self.outputs = None
         if store.unsynced:
             sync_step(store, context.strategy)
@@ -313,12 +317,30 @@ class TrainingEpochLoop(Loop):
 
     # Lightning's names
 
-    def connect(self, batch_loop: Any = None, val_loop: EvaluationLoop | None = None) -> None:
-        """Swap in another validation loop."""
+    @property
+    def batch_loop(self) -> BatchLoop:
+        """1.9's way to the training step."""
+        view = vars(self).setdefault("_batch_loop", BatchLoop())
+        view.epoch_loop = self
+        return view
+
+    @property
+    def scheduler_progress(self) -> ProgressView:
+        """The schedulers' steps, in all and in this epoch."""
+        return scheduler_view(self.context.tallies)
+
+    def connect(self, batch_loop: BatchLoop | None = None, val_loop: EvaluationLoop | None = None) -> None:
+        """Swap in another validation loop, or another view of the step."""
         if batch_loop is not None:
-            raise TypeError("There is no batch loop to replace. Override `advance` of the epoch loop instead.")
+            batch_loop.epoch_loop, vars(self)["_batch_loop"] = self, batch_loop
         if val_loop is not None:
             self.val_loop = val_loop
+            if "trainer" in vars(self):
+                serve(val_loop, self.trainer, TrainerFn.FITTING)
+
+    def replace(self, batch_loop: Any = None, val_loop: Any = None) -> None:
+        """`connect`, but a class is built with the arguments of the loop that it replaces."""
+        self.connect(built_like(self.batch_loop, batch_loop), built_like(self.val_loop, val_loop))
 
     def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
         """Step the schedulers of an interval: those that watch a metric, or the others."""

@@ -33,6 +33,7 @@ from fulmen.trainer.loops.base import Loop
 from fulmen.trainer.loops.sources import DataSource, LoadedAt, StepIterator, as_when_loaded, wants_iterator
 from fulmen.trainer.profiling import time_fetches
 from fulmen.trainer.progress import BATCH, BATCH_END, STEP, VALIDATION, VALIDATION_END, Progress
+from fulmen.trainer.resuming import loop_state
 from fulmen.trainer.states import RunningStage, TrainerFn
 from fulmen.trainer.step.transfer import transfer_batch
 from fulmen.utilities.apply_func import read_scalars
@@ -48,8 +49,12 @@ class InferenceLoop(Loop):
 
     modes_before: list[tuple[Any, bool]]  # while it runs: each submodule, and the mode that it will return to
 
-    def __init__(self, trainer: Trainer, name: str, inference_mode: bool) -> None:
-        self.attach(trainer)
+    loaders_done = (0, 0)  # passes over a loader, in all and in the latest run, for 1.9's record
+    _fetched: tuple[Any, int, int] = (None, 0, 0)  # by a step that fetches: the latest batch, its index and its loader
+
+    def __init__(self, trainer: Trainer | None, name: str, inference_mode: bool) -> None:
+        if trainer is not None:
+            self.attach(trainer)
         self.name, self.inference_mode, self.modes_before = name, inference_mode, []
         self._progress = Progress(phase=BATCH)
         self._data_source = DataSource(None, f"{'val' if name == 'validation' else name}_dataloader")
@@ -76,6 +81,27 @@ class InferenceLoop(Loop):
         return [part._length() for part in self._parts()]
 
     @property
+    def batches_by_loader(self) -> list[Any]:
+        """As `max_batches`, but 2.x tells each loader's own length even where they are combined batch by batch."""
+        combined = self._combined_loader
+        if combined is None or combined.limits is None or self.context.dialect.wraps_dataloaders:
+            return [part._length() for part in self._parts()]
+        return list(combined.limits)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The counters in Lightning's layout."""
+        self._require_context()
+        return loop_state.evaluation_state(self)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take the counters from `state_dict`."""
+        loop_state.load_evaluation_state(self, state_dict)
+
+    def begin_epoch(self) -> None:
+        """Within a fit, the total counts one epoch's validations."""
+        self.progress.total_batches = 0
+
+    @property
     def num_dataloaders(self) -> int:
         return len(self._parts())
 
@@ -88,9 +114,14 @@ class InferenceLoop(Loop):
         return not any(strategy.exchange(has_batches, f"the start of {self.name}"))
 
     def _load(self) -> None:
+        if self.context.loads_in_own_way(self._data_source.name.removesuffix("_dataloader")):
+            return
         self._combined_loader = self._data_source.load(self.context, "sequential")
         module, several = self.trainer.lightning_module, self.num_dataloaders > 1
         step = getattr(module, f"{self.name}_step")
+        for hook, count in ((f"on_{self.name}_batch_start", 3), (f"on_{self.name}_batch_end", 4)) if several else ():
+            if is_overridden(hook, module) and not accepts(getattr(module, hook), count):
+                raise RuntimeError(f"There are several {self.name} loaders, so `{hook}` needs a `dataloader_idx`.")
         if wants_iterator(step):
             return
         if several and not accepts(step, 3):
@@ -103,16 +134,21 @@ class InferenceLoop(Loop):
     def _feeds(self) -> list[Feed]:
         trainer = self.trainer
         own_fetching = wants_iterator(getattr(trainer.lightning_module, f"{self.name}_step"))
-        feeds = []
+        feeds: list[Feed] = []
         for part, limit in zip(self._parts(), self.max_batches, strict=True):
             feed = Feed(part, False if own_fetching else None, limit)
             feed.streams = self.streams
             feed.set_epoch(trainer.current_epoch)
-            time_fetches(
-                self.context, feed, f"[_{type(self).__name__}].{self._data_source.name.replace('dataloader', 'next')}"
-            )
+            time_fetches(self.context, feed, self._fetch_label(len(feeds)))
             feeds.append(feed)
         return feeds
+
+    def _fetch_label(self, index: int) -> str:
+        """What a profiler calls the wait for a batch."""
+        kind, hook = "Prediction" if self.name == "predict" else "Evaluation", self._data_source.name
+        if self.context.dialect.nested_loop_state:
+            return f"[{kind}EpochLoop].{hook}_idx_{index}_next"
+        return f"[_{kind}Loop].{hook.replace('dataloader', 'next')}"
 
     @contextlib.contextmanager
     def _without_gradients(self) -> Iterator[None]:
@@ -123,11 +159,15 @@ class InferenceLoop(Loop):
     def _begin(self, feeds: list[Feed]) -> None:
         trainer = self.trainer
         hooks, module = self.context.hooks, trainer.lightning_module
-        self.progress.batch = 0
+        self.progress.batch, self.progress.is_last_batch = 0, False
+        self.loaders_done, self._fetched = (self.loaders_done[0], 0), (None, 0, 0)
         if trainer.dialect.iterates_on_load:
             feeds[0].start()
         self.modes_before = [(submodule, submodule.training) for submodule in module.modules()]
         hooks.on_module(f"on_{self.name}_model_eval")
+        if (wrapper := trainer.strategy.model) is not module:
+            self.modes_before.append((wrapper, wrapper.training))
+            wrapper.training = module.training
         if trainer.dialect.always_zero_grad_for_validation:
             module.zero_grad()
         trainer.strategy.sync_buffers()
@@ -162,14 +202,25 @@ class InferenceLoop(Loop):
         count = 3 if several and accepts(step, 3) else 2 if accepts(step, 2) else 1
         iterator = StepIterator(feed, trainer.dialect.yields_bare_batches, index) if wants_iterator(step) else None
         batches = self._batches(feed) if iterator is None else iter(lambda: feed.done, True)
-        progress.batch = 0
+        if trainer.dialect.nested_loop_state:  # 2.x counts on through all loaders
+            progress.batch = 0
+        if iterator is not None and not iterator.bare:
+            iterator.batch, iterator.batch_idx, iterator.batch_loader_idx = self._fetched
         for batch_idx, batch in enumerate(batches):
             batch = transfer_batch(self.context, batch, index) if iterator is None else iterator.batch
-            progress.batch, progress.total_batches = batch_idx + 1, progress.total_batches + 1
+            progress.batch, progress.total_batches = progress.batch + 1, progress.total_batches + 1
             progress.phase, progress.is_last_batch = STEP, feed.done
             yield batch, batch_idx, (batch if iterator is None else iterator, batch_idx, index)[:count]
             progress.phase = BATCH
+        self.loaders_done = (self.loaders_done[0] + 1, self.loaders_done[1] + 1)
         feed.close()
+
+    def _for_hooks(self, batch: Any, position: tuple[int, ...], source: Any) -> tuple[Any, ...]:
+        """A batch hook's last arguments. Around a step that fetches, 2.x tells what was fetched last."""
+        if not isinstance(source, StepIterator):
+            return (batch, *position)
+        self._fetched = (source.batch, source.batch_idx, source.batch_loader_idx)
+        return (source.batch, *position) if source.bare else self._fetched[: 1 + len(position)]
 
     def _batches(self, feed: Feed) -> Iterator[Any]:
         trainer, strategy = self.trainer, self.context.strategy
@@ -205,7 +256,13 @@ class Snapshot(NamedTuple):
 class EvaluationLoop(InferenceLoop):
     """`trainer.validate_loop`, `trainer.test_loop`, and the validation within a fit."""
 
-    def __init__(self, trainer: Trainer, fn: TrainerFn, verbose: bool = True, inference_mode: bool = False) -> None:
+    def __init__(
+        self,
+        trainer: Trainer | None = None,
+        fn: TrainerFn = TrainerFn.VALIDATING,
+        verbose: bool = True,
+        inference_mode: bool = False,
+    ) -> None:
         super().__init__(trainer, "test" if fn is TrainerFn.TESTING else "validation", inference_mode)
         self.fn, self.verbose = fn, verbose
         self.store = MetricStore(training=False)
@@ -283,6 +340,8 @@ class EvaluationLoop(InferenceLoop):
             if within_fit:
                 trainer.progress.phase = VALIDATION_END
             self._end()
+        if trainer.sanity_checking:  # which leaves no trace in the counters
+            self._progress, self.loaders_done = Progress(phase=BATCH), (0, 0)
         if self.fn is TrainerFn.FITTING:
             return results
         results = [read_scalars(result) for result in results]
@@ -299,12 +358,11 @@ class EvaluationLoop(InferenceLoop):
         trainer, context, store, name = self.trainer, self.context, self.store, self.name
         hooks, position = context.hooks, (batch_idx,) if store.loader_idx is None else (batch_idx, store.loader_idx)
         store.begin_batch(batch)
-        hooks.on_all(f"on_{name}_batch_start", batch, *position)
+        hooks.on_all(f"on_{name}_batch_start", *self._for_hooks(batch, position, arguments[0]))
         output = self.run_step(*arguments)
-        batch = arguments[0].batch if isinstance(arguments[0], StepIterator) else batch
         self.progress.phase = BATCH_END
         self._sync_step()
-        hooks.on_all(f"on_{name}_batch_end", output, batch, *position)
+        hooks.on_all(f"on_{name}_batch_end", output, *self._for_hooks(batch, position, arguments[0]))
         self._sync_step()
         if context.is_filler_step:
             return
@@ -346,7 +404,7 @@ class EvaluationLoop(InferenceLoop):
         self.store.reset()
         if trainer.dialect.forces_train_mode or is_overridden(train_hook, trainer.lightning_module):
             hooks.on_module(train_hook)
-            self.modes_before = []
+            self.modes_before, trainer.strategy.model.training = [], trainer.lightning_module.training
         self._restore_modes()
 
     # Resuming. A checkpoint that is saved during a validation holds the state from its start, so it is done again.
@@ -397,3 +455,11 @@ class EvaluationLoop(InferenceLoop):
         module.eval()
         with torch.no_grad():
             self._end()
+
+
+def serve(loop: Any, trainer: Trainer, fn: TrainerFn) -> None:
+    """Give a loop its Trainer and its place in it. A program may have built it with neither."""
+    loop.attach(trainer)
+    if isinstance(loop, EvaluationLoop) and loop.fn is not fn:
+        loop.fn, loop.name = fn, "test" if fn is TrainerFn.TESTING else "validation"
+        loop._data_source.name = "test_dataloader" if fn is TrainerFn.TESTING else "val_dataloader"

@@ -14,11 +14,12 @@ from fulmen.metrics.store import MetricStore
 from fulmen.trainer import preemption
 from fulmen.trainer.flags import check_maximum
 from fulmen.trainer.loops import last_step
-from fulmen.trainer.loops.base import Loop, view_of
+from fulmen.trainer.loops.base import Loop, built_like, view_of
 from fulmen.trainer.loops.epoch import TrainingEpochLoop
 from fulmen.trainer.loops.switches import Switches
 from fulmen.trainer.loops.training_data import TrainingData
 from fulmen.trainer.progress import BATCH, EPOCH_END, EPOCH_START, ProgressView
+from fulmen.trainer.resuming import loop_state
 from fulmen.trainer.resuming.position import capture
 from fulmen.trainer.resuming.resume import Resume
 from fulmen.trainer.states import RunningStage
@@ -39,6 +40,7 @@ class FitLoop(Loop):
     split_idx = 0  # of truncated backpropagation through time
     running_loss: Any = None  # this and `split_idx` are kept by `fulmen.legacy`
     validates = False  # `trainer.enable_validation`, which is too slow to work out for each batch
+    _loaded: dict[str, Any] | None = None  # what `load_state_dict` was given, until the next `run`
     is_training = False  # from `on_train_start` until just before `on_train_end`
     preempted: str | None = None  # the signal's flag, once all ranks know that they must save and exit
 
@@ -57,7 +59,10 @@ class FitLoop(Loop):
 
     def run(self) -> None:
         """Train until a limit is reached."""
-        resuming = self.resuming
+        if self._loaded is not None and self.resuming is None:
+            record = {"loops": {"fit_loop": self._loaded}, "global_step": self.progress.global_step}
+            self.resuming = Resume(self, loop_state.read_progress(record, self.trainer))
+        resuming, self._loaded = self.resuming, None
         if resuming is not None:
             resuming.load_data()
         self.setup_data()
@@ -107,8 +112,12 @@ class FitLoop(Loop):
         if progress.phase != EPOCH_START:  # resumed within the epoch
             return
         self.setup_data()
-        self.data.set_epoch(progress.epoch)
+        if not self.data.pass_is_fresh:
+            self.data.set_epoch(progress.epoch)
         progress.batch, progress.is_last_batch = 0, False
+        tallies = self.context.tallies
+        tallies.steps_before_epoch, tallies.scheduler_steps_before_epoch = progress.global_step, tallies.scheduler_steps
+        self.epoch_loop.val_loop.begin_epoch()
         self.context.hooks.notify("on_train_epoch_start")
         self._cover_new_groups()
         self.data.begin_pass()
@@ -263,8 +272,27 @@ class FitLoop(Loop):
             epoch_loop.attach(self.trainer)
 
     def replace(self, epoch_loop: TrainingEpochLoop | type[TrainingEpochLoop]) -> None:
-        """`connect`, but a class is built with the limits of the loop that it replaces."""
-        self.connect(epoch_loop(self.min_steps, self.max_steps) if isinstance(epoch_loop, type) else epoch_loop)
+        """`connect`, but keeping the old loop's parts. A class is built with the old loop's limits."""
+        old, new = self.epoch_loop, built_like(self.epoch_loop, epoch_loop)
+        new.connect(old.batch_loop, vars(old).get("val_loop"))
+        self.connect(new)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The counters in Lightning's layout, as under `["loops"]["fit_loop"]` in a checkpoint."""
+        self._require_context()
+        return loop_state.fit_state(self)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take the counters from `state_dict`. The next fit goes on from there, as from a checkpoint of Lightning's."""
+        self._require_context()
+        loop_state.load_fit_state(self, state_dict)
+        self._loaded = state_dict
+        self.restarting = self.epoch_loop.restarting = self.epoch_loop.train_step.restarting = True
+
+    def reset(self) -> None:
+        """After `load_state_dict`, settle the counters of the batch or the epoch that was under way."""
+        if self._loaded is not None:
+            loop_state.settle(self.progress, redoes_batch=self.context.dialect.nested_loop_state)
 
     @property
     def epoch_progress(self) -> ProgressView:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class PredictionLoop(InferenceLoop):
     """`trainer.predict_loop`."""
 
-    def __init__(self, trainer: Trainer, inference_mode: bool = True) -> None:
+    def __init__(self, trainer: Trainer | None = None, inference_mode: bool = True) -> None:
         super().__init__(trainer, "predict", inference_mode)
         self.return_predictions = True
         self.gathers = False
@@ -72,10 +72,11 @@ class PredictionLoop(InferenceLoop):
                     for batch, batch_idx, arguments in self._steps(feed, index, len(feeds) > 1):
                         real = not trainer.is_filler_step
                         self.current_batch_indices = queue.popleft() if queue and real else []
-                        hooks.on_all("on_predict_batch_start", batch, batch_idx, *loader_idx)
+                        shown = (batch, (batch_idx, *loader_idx), arguments[0])
+                        hooks.on_all("on_predict_batch_start", *self._for_hooks(*shown))
                         output = self.run_step(*arguments)
                         self.progress.phase = BATCH_END
-                        hooks.on_all("on_predict_batch_end", output, batch, batch_idx, *loader_idx)
+                        hooks.on_all("on_predict_batch_end", output, *self._for_hooks(*shown))
                         if keeps and real:
                             self._predictions[index].append(move_data_to_device(output, "cpu"))
                             self.epoch_batch_indices[index] += [self.current_batch_indices] if queue is not None else []
@@ -85,7 +86,9 @@ class PredictionLoop(InferenceLoop):
                     self._gather(index, feed.combined.flattened[0]) for index, feed in enumerate(feeds)
                 ]
             results = self.predictions if self.return_predictions else None
-            self._predictions, self.epoch_batch_indices = [], []
+            if trainer.dialect.old_hooks or not self.return_predictions:
+                self._predictions = []
+            self.epoch_batch_indices = []
             hooks.on_all("on_predict_end")
             hooks.on(trainer.strategy, "on_predict_end")
             if not trainer.dialect.forces_train_mode:

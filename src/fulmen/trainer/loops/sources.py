@@ -23,6 +23,10 @@ from fulmen.utilities.seed import rng_state, set_rng_state
 from fulmen.utilities.warnings import PossibleUserWarning
 
 
+class NoLoaderError(TypeError, ValueError):
+    """Lightning 2.x raises the first of these, and 1.9 the second."""
+
+
 @dataclasses.dataclass
 class DataSource:
     """Loaders as they were passed, or the module or data module whose hook `name` makes them."""
@@ -47,7 +51,11 @@ class DataSource:
         stage = self.name.removesuffix("_dataloader")
         if context.strategy.world_size > 1:
             context.strategy.barrier(self.name)
+        if self.is_module() and getattr(self.instance, self.name) is None:
+            raise NoLoaderError(f"No loaders were passed, and `{self.name}` is set to None. Give one of the two.")
         given = context.hooks.on(self.instance, self.name) if self.is_module() else self.instance
+        if given is None and stage != "train" and context.dialect.wraps_dataloaders:
+            given = []  # 1.9 takes None for no data
         # A CombinedLoader of our own, since the user's may be passed again, to another rank count or limit.
         combined = (
             CombinedLoader(given.iterables, given.mode)
@@ -129,10 +137,17 @@ class StepIterator(Iterator[Any]):
     def __init__(self, feed: Feed, bare: bool, loader_idx: int | None = None) -> None:
         self.feed, self.bare, self.loader_idx = feed, bare, loader_idx
         self.batch: Any = None
+        self.batch_idx, self.batch_loader_idx = 0, 0  # of the latest batch; in 2.x the batch hooks are told these
 
     def __next__(self) -> Any:
-        self.batch, batch_idx, loader_idx = next(self.feed)
-        return self.batch if self.bare else (self.batch, batch_idx, self.loader_idx or loader_idx)
+        self.batch, self.batch_idx, loader_idx = next(self.feed)
+        self.batch_loader_idx = self.loader_idx or loader_idx
+        return self.batch if self.bare else (self.batch, self.batch_idx, self.batch_loader_idx)
+
+    @property
+    def ends_epoch(self) -> bool:
+        """1.9 runs the step once for each batch of a loader with a length, however far ahead the step reads."""
+        return self.feed.done and not (self.bare and self.length is not None)
 
     @property
     def done(self) -> bool:

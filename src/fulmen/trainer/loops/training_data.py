@@ -42,12 +42,15 @@ class TrainingData:
                 return
         if settings.limit_train_batches == 0 or not is_overridden("training_step", context.hooks.module):
             return
+        if context.loads_in_own_way("train"):
+            return
         previous = self.feed
         if previous is not None:
             previous.close()
         self.loaded_at = {"epoch": epoch, "random": rng_state(devices=False)}
         combined = self.source.load(context, context.options.train_loaders_mode)
         if combined.mode == "sequential":
+            self.length = combined._length()
             raise ValueError(
                 "Training cannot use CombinedLoader(mode='sequential'). Use a ConcatDataset, or another mode."
             )
@@ -70,7 +73,8 @@ class TrainingData:
         copies = asked and not own_fetching and not context.hooks.has_transfer_hooks()
         looks_ahead = False if own_fetching else True if copies else None
         feed = ResumableFeed(combined, looks_ahead, context.options.replay_data)
-        time_fetches(context, feed, "[_TrainingEpochLoop].train_dataloader_next")
+        loop_name = "TrainingEpochLoop" if context.dialect.nested_loop_state else "_TrainingEpochLoop"
+        time_fetches(context, feed, f"[{loop_name}].train_dataloader_next")
         feed.copy_ahead = SideStreamCopy(device) if copies else None
         return feed
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from fulmen.trainer.resuming.checkpoints import restore_modules
+from fulmen.utilities.overrides import accepted
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
 
 if TYPE_CHECKING:
@@ -21,6 +22,6 @@ def restore_best_weights(trainer: Trainer, weights_only: bool | None) -> None:
     if not (path := strategy.broadcast(saver.best_model_path)):
         rank_zero_warn(f"restore_best=True keeps the last weights, as no checkpoint was ranked by {saver.monitor!r}.")
         return
-    checkpoint = strategy.load_checkpoint(path, **({} if weights_only is None else {"weights_only": weights_only}))
+    checkpoint = strategy.load_checkpoint(path, **accepted(strategy.load_checkpoint, weights_only=weights_only))
     restore_modules(trainer, checkpoint, frozenset({"weights"}))
     rank_zero_info(f"The module ends on the weights of {path}, its best by {saver.monitor!r}.")

@@ -15,7 +15,7 @@ from fulmen.storage.migrations import FORMAT_VERSION, upgraded
 from fulmen.storage.stamps import stamp_in
 from fulmen.trainer.progress import BATCH_END, EPOCH_END, EPOCH_START
 from fulmen.trainer.resuming import resume
-from fulmen.trainer.resuming.loop_state import dump_loops, read_progress
+from fulmen.trainer.resuming.loop_state import dump_loops, load_tallies, read_progress
 from fulmen.trainer.resuming.position import capture
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 from fulmen.utilities.rank_zero import rank_zero_warn
@@ -128,7 +128,7 @@ def dump(trainer: Trainer, weights_only: bool, positions: list[Any] | None = Non
     """The checkpoint's contents. Without `positions` it resumes as one from Lightning does."""
     strategy, module, datamodule = trainer.strategy, trainer.lightning_module, trainer.datamodule
     hooks = trainer._context.hooks
-    checkpoint = {
+    checkpoint: dict[str, Any] = {
         "epoch": trainer.current_epoch,
         "global_step": trainer.global_step,
         "pytorch-lightning_version": trainer.dialect.lightning_version,
@@ -223,6 +223,11 @@ def restore_training(trainer: Trainer, checkpoint: dict[str, Any], parts: frozen
     ):
         config.scheduler.load_state_dict(state)
     if "progress" in parts:
+        loops = checkpoint.get("loops") or {}
+        load_tallies(trainer.fit_loop, loops.get("fit_loop") or {})
+        for name in ("fit_loop", "validate_loop", "test_loop", "predict_loop"):
+            if getattr(loop := getattr(trainer, name), "restores_itself", False) and name in loops:
+                loop.load_state_dict(loops[name])
         trainer.fit_loop.resuming = _resume(trainer, checkpoint, parts)
         if -1 != (trainer.max_epochs or -1) < trainer.current_epoch:
             raise MisconfigurationException(

@@ -89,7 +89,7 @@ class CurrentRun:
             "order": [self.attempt, self.saves],
             "full": is_full,
             "finite": self.saved_finite_weights,
-            "is_at_limit": bool(last_epoch or -1 != trainer.max_steps <= trainer.global_step),
+            "is_at_limit": bool(last_epoch or -1 != trainer.fit_loop.max_steps <= trainer.global_step),
         }
 
     def note_save(self, trainer: Trainer, path: Any, stamp: dict[str, Any]) -> None:

@@ -226,7 +226,7 @@ def count_fit(trainer: Trainer, identity: Identity, resumes: bool, continues: Id
     place = [whole_path(trainer.default_root_dir), given, [getattr(it, "_name", "") for it in trainer.loggers[:1]]]
     earlier = _FITS.setdefault(ascii([identity.module, _settings(identity.hparams), identity.filenames, place]), [])
     weights = digest([parameter.data for parameter in module.parameters() if type(parameter) is torch.nn.Parameter])
-    fit = Fit(identity, weakref.ref(module), weights, (trainer.max_epochs, trainer.max_steps))
+    fit = Fit(identity, weakref.ref(module), weights, (trainer.max_epochs, trainer.fit_loop.max_steps))
     shares_folder = bool(given) or not picks_new_folder(trainer)
     same = [it for it in earlier if it.goes_on_in(fit, shares_folder)] if resumes else []
     is_alike = lambda it: not (it.identity.has_other_data(identity) or it.identity.has_other_seed(identity))  # noqa: E731

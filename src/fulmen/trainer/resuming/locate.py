@@ -17,6 +17,7 @@ from fulmen.trainer.resuming.current_run import CurrentRun
 from fulmen.trainer.resuming.identity import Identity, savers_of
 from fulmen.trainer.resuming.search import Choice, Search, is_alive, records_near
 from fulmen.utilities.exceptions import did_you_mean
+from fulmen.utilities.overrides import accepted
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
 
 if TYPE_CHECKING:
@@ -135,7 +136,7 @@ def load(trainer: Trainer, ckpt_path: Any, weights_only: bool | None, identity: 
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", ResolverWarning)  # the module keeps its own hyperparameters
-                options = {} if weights_only is None else {"weights_only": weights_only}
+                options = accepted(trainer.strategy.load_checkpoint, weights_only=weights_only)
                 checkpoint = trainer.strategy.load_checkpoint(path, **options)
         except DamagedCheckpointError as error:
             damage.append(error)

@@ -23,6 +23,7 @@ def step_schedulers(context: RunContext, configs: list[LRSchedulerConfig], inter
         value = _monitored_value(context, config) if plateau else None
         if value is not None or not plateau:
             hooks.on(hooks.module, "lr_scheduler_step", config.scheduler, value)
+            context.tallies.scheduler_steps += 1
 
 
 def _monitored_value(context: RunContext, config: LRSchedulerConfig) -> Any:

@@ -14,13 +14,13 @@ from fulmen._torch import step_with, zero_grad
 from fulmen.core.optimizer import LightningOptimizer, LRSchedulerConfig, parse_optimizers
 from fulmen.metrics.sync import note_skipped_step
 from fulmen.trainer.context import RunContext
-from fulmen.trainer.progress import Progress, ProgressView
+from fulmen.trainer.progress import Progress, ProgressView, step_view
 from fulmen.trainer.step.accumulation import Accumulation
 from fulmen.trainer.step.micro_batches import MicroBatches
 from fulmen.trainer.step.outputs import manual_outputs, split_loss
 from fulmen.trainer.step.schedulers import step_schedulers
 from fulmen.trainer.step.weighted_loss import WeightedLoss
-from fulmen.utilities.exceptions import MisconfigurationException
+from fulmen.utilities.exceptions import BadSetupError, MisconfigurationException
 
 _CLOSURE_NOT_CALLED = (
     "The step's closure was never called, so nothing was trained. Your `optimizer_step`, or the optimizer's `step`,"
@@ -36,6 +36,8 @@ class TrainStep:
     """
 
     takes_several = False  # whether automatic optimization accepts more than one optimizer, as 1.9's does
+    restarting = False  # as on the loops
+    position = 0  # how many optimizers the latest batch has been through, in 1.9's record
     adapt_output: Callable[[Any], Any] | None = None  # given what `training_step` returned, before anything else is
 
     def __init__(self, context: RunContext) -> None:
@@ -194,7 +196,7 @@ class TrainStep:
                 " Use one with several parameter groups."
             )
         if len(optimizers) > 1 and hooks.module.automatic_optimization and not self.takes_several:
-            raise RuntimeError(
+            raise BadSetupError(
                 f"`configure_optimizers` returned {len(optimizers)} optimizers. Set `self.automatic_optimization ="
                 " False` and step them yourself, or give `training_step` an `optimizer_idx` as in Lightning 1.9."
             )
@@ -251,11 +253,13 @@ class TrainStep:
 
     @property
     def optim_step_progress(self) -> ProgressView:
-        return ProgressView(self.context.progress, "global_step", "global_step")
+        return step_view(self.context.progress, self.context.tallies)
 
     @property
     def optim_progress(self) -> Any:
-        return SimpleNamespace(optimizer=SimpleNamespace(step=self.optim_step_progress))
+        return SimpleNamespace(
+            optimizer=SimpleNamespace(step=self.optim_step_progress), optimizer_position=self.position
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "outputs": None, "_unwrapped": [], "_wrapped": []}

@@ -2,6 +2,7 @@
 from . import model_summary as model_summary
 from fulmen.utilities.model_summary import LayerSummary as LayerSummary
 from fulmen.utilities.model_summary import ModelSummary as ModelSummary
+from fulmen.utilities.model_summary import UNKNOWN_SIZE as UNKNOWN_SIZE
 from fulmen.utilities.model_summary import get_formatted_model_size as get_formatted_model_size
 from fulmen.utilities.model_summary import get_human_readable_count as get_human_readable_count
 from fulmen.utilities.model_summary import parse_batch_shape as parse_batch_shape
