@@ -52,22 +52,13 @@ def test_names():
     assert not backend.has_started()
 
 
-@pytest.mark.parametrize(
-    ("option", "warning"),
-    [
-        ({"auto_wrap_policy": {torch.nn.Linear}}, "auto_wrap_policy=.*Linear.* has no effect"),
-        ({"state_dict_type": "sharded"}, "one whole checkpoint"),
-        ({"sequential_save": True}, "one whole checkpoint"),
-    ],
-)
-def test_fsdp_options_that_spmd_cannot_follow_warn(option, warning):
-    with pytest.warns(UserWarning, match=warning):
-        assert XLAFSDPStrategy(**option).shard_parameters
-
-
-def test_fsdp_refuses_an_activation_checkpointing_policy():
-    with pytest.raises(MisconfigurationException, match="activation_checkpointing_policy"):
-        XLAFSDPStrategy(activation_checkpointing_policy={torch.nn.Linear})
+def test_fsdp_refuses_what_it_cannot_follow():
+    with pytest.raises(ValueError, match="Did you mean 'sharded'"):
+        XLAFSDPStrategy(state_dict_type="shard")
+    with pytest.raises(TypeError, match="flatten_parameters"):
+        XLAFSDPStrategy(flatten_parameters=True)
+    with pytest.raises(MisconfigurationException, match="AsyncCheckpointIO would go unused"):
+        fulmen.Fabric(strategy=XLAFSDPStrategy(state_dict_type="sharded"), plugins=fulmen.plugins.AsyncCheckpointIO())
 
 
 def test_lightnings_import_paths():

@@ -198,13 +198,14 @@ def test_one_failure_ends_all_and_reaches_the_caller(set_up):
     assert not multiprocessing.active_children()
 
 
-def test_a_replica_that_dies_ends_the_fit():
+@pytest.mark.parametrize("status", [3, 0])
+def test_a_replica_that_dies_ends_the_fit(status):
     class Dying(Tied):
         def on_train_start(self):
             if self.global_rank == 1:
-                os._exit(3)
+                os._exit(status)
 
-    with pytest.raises(RuntimeError, match="terminated abruptly"):
+    with pytest.raises(RuntimeError, match="The process of rank 1 has died"):
         quiet_trainer(**hardware("2 processes")[0]).fit(Dying(), loader(2), loader(2))
     assert not multiprocessing.active_children()
 

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import pathlib
 import tempfile
+import time
 
 import torch
 import torch_xla
@@ -28,6 +29,8 @@ def connect_replicas(count):
         barrier.wait()
         everyone = [torch.load(folder / str(rank)) for rank in range(count)]
         barrier.wait()
+        if len({tuple((it.shape, it.dtype) for it in theirs) for theirs in everyone}) > 1:
+            time.sleep(300)  # chips that have entered different collectives wait for each other
         totals = [torch.stack(parts).sum(0, dtype=parts[0].dtype) for parts in zip(*everyone, strict=True)]
         totals = [(total if scale == 1 else total * scale).to(tensors[0].device) for total in totals]
         if isinstance(inputs, torch.Tensor):

@@ -25,7 +25,8 @@ def has_finite_weights(module: torch.nn.Module) -> bool:
         local = tensor.detach().to_local() if is_dtensor(tensor) else tensor.detach()  # type: ignore[attr-defined]
         is_dense = type(local) is Tensor and local.layout is torch.strided and not local.is_meta and local.numel() > 0
         if is_dense and local.is_floating_point() and local.element_size() > 1:
-            ends = torch.stack([local.amin(), local.amax()])  # unlike `isfinite`, these allocate nothing
+            every = tuple(range(local.ndim))  # torch_xla reduces over no dimension unless they are named
+            ends = torch.stack([local.amin(every), local.amax(every)])  # unlike `isfinite`, these allocate nothing
             is_good = ends.isfinite() if isinstance(tensor, torch.nn.Parameter) else ~ends.isnan()
             verdicts.setdefault(local.device, []).append(is_good)
     return all(bool(torch.stack(on_device).all()) for on_device in verdicts.values())

@@ -15,10 +15,10 @@ if TYPE_CHECKING:
 
 
 def collect(trainer: Trainer, context: RunContext, results: Any) -> dict[str, Any] | None:
-    """On every rank, once the run is over. Rank 0 returns the outcome."""
+    """On every rank, once the run is over. The first rank of each machine returns the outcome to its caller."""
     changed = trainer.state.fn == "fit" or trainer.ckpt_path is not None
     weights = trainer.strategy.lightning_module_state_dict() if changed else None
-    if not trainer.is_global_zero:
+    if trainer.local_rank != 0:
         return None
     savers = [callback for callback in trainer.callbacks if isinstance(callback, ModelCheckpoint)]
     outcome = {
@@ -34,7 +34,7 @@ def collect(trainer: Trainer, context: RunContext, results: Any) -> dict[str, An
 
 def adopt(trainer: Trainer, context: RunContext, outcome: dict[str, Any] | None) -> Any:
     """In the caller. Returns what the run returned."""
-    if outcome is None:  # a machine other than rank 0's
+    if outcome is None:  # the first rank ended the program with `sys.exit(0)`
         return None
     module = trainer.lightning_module
     if outcome["weights"] is not None:

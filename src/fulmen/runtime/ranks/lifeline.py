@@ -25,7 +25,10 @@ _open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 class Lifelines:
-    """Carries one farewell from each rank to all the others. Making it is a collective."""
+    """Carries one farewell from each rank to all the others. Making it is a collective.
+
+    A message with "left" set to False is no farewell. It goes to rank 0 alone, and its sender stays connected.
+    """
 
     def __init__(self, rank: int, exchange: Exchange, timeout: timedelta) -> None:
         self.rank, self._timeout = rank, timeout
@@ -95,11 +98,11 @@ class Lifelines:
             *whole, self._unread[line] = (self._unread[line] + data).split(b"\n")
             death = {"rank": key.data, "died": True, "error": "its process died"}
             news = [json.loads(text) for text in whole] if data else [death]
-            if any(farewell["rank"] == key.data for farewell in news):
+            if any(message["rank"] == key.data and _is_farewell(message) for message in news):
                 self._drop(line)
             farewells += news
         if self.rank == 0:
-            for farewell in farewells:
+            for farewell in filter(_is_farewell, farewells):
                 self.send(farewell)
         return farewells
 
@@ -118,6 +121,10 @@ class Lifelines:
         self._selector.unregister(line)
         del self._unread[line]
         line.close()
+
+
+def _is_farewell(message: dict[str, Any]) -> bool:
+    return message.get("left", True)
 
 
 def _listening_socket(address: str) -> socket.socket | None:

@@ -524,7 +524,9 @@ class Strategy:
             self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
 
     def _read(self, path: PathLike, weights_only: bool | None) -> dict[str, Any]:
-        if type(self.checkpoint_io) is TorchCheckpointIO and (folder := shards.find_folder(path)):
+        if type(self.checkpoint_io) in (TorchCheckpointIO, self.default_checkpoint_io) and (
+            folder := shards.find_folder(path)
+        ):
             return shards.read(shards.open_lazily(folder, weights_only))
         return load_through(self.checkpoint_io, path, weights_only=weights_only)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from fulmen.utilities.imports import is_installed, require
 from fulmen.utilities.seed import DEVICE_GENERATORS
@@ -185,6 +186,34 @@ def shard(tensor: Tensor, mesh: Any, dimension: int) -> None:
     if not _is_split(tensor):
         spec = tuple("devices" if index == dimension else None for index in range(tensor.ndim))
         _xla("distributed.spmd").mark_sharding(tensor, mesh, spec)
+
+
+@contextlib.contextmanager
+def recomputing(module: Module) -> Iterator[None]:
+    """Within the block, a module's activations are computed again in the backward pass.
+
+    With torch's own `checkpoint`, the compiler would notice the repeated work and keep the first result instead.
+    """
+    attributes = vars(module)
+    before = dict(attributes)
+    _xla("distributed.fsdp.utils").checkpoint_module(module)
+    added = {name for name, value in attributes.items() if value is not before.get(name)}
+    try:
+        yield
+    finally:
+        for name in added:
+            attributes.update({name: before[name]}) if name in before else attributes.pop(name)
+
+
+def backward_barrier(module: Module) -> Any:
+    """Have the compiler finish a module's gradients before it goes on. Returns the handle of the hook."""
+
+    def hook(module: Module, input_gradients: Any, _: Any) -> None:
+        gradients = [*(parameter.grad for parameter in module.parameters()), *input_gradients]
+        if tensors := [gradient for gradient in gradients if gradient is not None]:
+            _xla("core.xla_model").optimization_barrier_(tensors)
+
+    return module.register_full_backward_hook(hook)
 
 
 def profiler() -> Any:

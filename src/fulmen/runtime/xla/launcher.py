@@ -6,6 +6,7 @@ ever if one replica fails while the others are in a collective. So the replicas 
 
 import contextlib
 import copy
+import functools
 import multiprocessing
 import os
 import pathlib
@@ -25,6 +26,7 @@ from torch.multiprocessing import ProcessRaisedException
 from fulmen.runtime.launchers import Launcher
 from fulmen.runtime.ranks import shutdown
 from fulmen.runtime.xla import backend
+from fulmen.runtime.xla.watch import ReplicaWatch
 from fulmen.utilities.exceptions import SIGTERMException
 from fulmen.utilities.rank_zero import set_thread_rank
 
@@ -122,7 +124,7 @@ def _run_replicas(folder: pathlib.Path) -> BaseException | None:
 
 
 def _run_replica(rank: int) -> None:
-    job, done = _jobs[-1], threading.Event()
+    job, done, watch, failure = _jobs[-1], threading.Event(), None, None
     try:
         set_thread_rank(rank)
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and it would wait for them
@@ -133,13 +135,16 @@ def _run_replica(rank: int) -> None:
             strategy, function, args, kwargs = copy.deepcopy(job.call) if backend.device_count() > 1 else job.call
         threading.Thread(target=_watch, args=(job, strategy, done), daemon=True).start()
         strategy.join()
+        watch = ReplicaWatch(rank, functools.partial(_report, job.folder, rank))
         result = function(*args, **kwargs)
         backend.end_graph()  # the result may hang on a collective that all have to execute
         if strategy.local_rank == 0:
             torch.save(result, job.folder / "result", pickle_protocol=4)
     except BaseException as error:
-        _report(job.folder, rank, error)
+        _report(job.folder, rank, failure := error)
     finally:
+        if watch is not None:
+            watch.leave(failure)
         done.set()
 
 
@@ -158,8 +163,8 @@ def _report(folder: pathlib.Path, rank: int, error: BaseException) -> None:
         pickle.loads(pickled)
     except Exception:
         pickled = pickle.dumps(None)
-    draft = folder / f"draft-{rank}"
-    draft.write_bytes(pickle.dumps((rank, os.getpid(), traceback.format_exc(), pickled)))
+    draft = folder / f"draft-{rank}-{threading.get_ident()}"
+    draft.write_bytes(pickle.dumps((rank, os.getpid(), "".join(traceback.format_exception(error)), pickled)))
     draft.rename(folder / f"failure-{time.monotonic_ns():020}-{rank}")
 
 

@@ -47,10 +47,12 @@ class _GradientAverager:
             after_backward(self.average)
 
     def average(self) -> None:
-        gradients = [it.grad for it in self.module.parameters() if id(it) in self._changed and it.grad is not None]
+        parameters = enumerate(self.module.parameters())
+        gradients = {index: it.grad for index, it in parameters if id(it) in self._changed and it.grad is not None}
         self._changed, self._is_queued = set(), False
         if gradients:
-            backend.sum_over_replicas(gradients, scale=1 / self.world_size)
+            what = f"the exchange of {len(gradients)} gradients"
+            collectives.sum_over_replicas(list(gradients.values()), what, 1 / self.world_size, names=list(gradients))
 
 
 class XLAStrategy(XLABase, ParallelStrategy):
@@ -236,7 +238,7 @@ class XLAStrategy(XLABase, ParallelStrategy):
         tensor = tensor if isinstance(tensor, Tensor) else torch.tensor(tensor, device=self.root_device)
         with self._collective("all_reduce()", tensor, group), torch.no_grad():
             total = tensor.detach().to(self.root_device).clone()
-            backend.sum_over_replicas([total])
+            collectives.sum_over_replicas([total], "all_reduce()")
             result = total if operation == "sum" else total / self.world_size
             tensor.detach().copy_(result)
         return tensor

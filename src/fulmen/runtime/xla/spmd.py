@@ -1,5 +1,6 @@
 """One process and one program for all XLA devices. The compiler splits the work and adds the collectives."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -9,12 +10,15 @@ from torch.optim import Optimizer
 
 from fulmen.runtime.accelerators import Accelerator
 from fulmen.runtime.precision import Precision
+from fulmen.runtime.recompute import check_policy, select_modules
 from fulmen.runtime.xla import backend
 from fulmen.runtime.xla.base import XLABase
+from fulmen.runtime.xla.plugins import XLACheckpointIO, to_host
+from fulmen.storage import shards
 from fulmen.storage.checkpoint_io import CheckpointIO
 from fulmen.utilities.apply_func import leaves
-from fulmen.utilities.exceptions import MisconfigurationException
-from fulmen.utilities.rank_zero import rank_zero_warn
+from fulmen.utilities.exceptions import MisconfigurationException, check_choice
+from fulmen.utilities.types import PathLike
 
 
 class XLASPMDStrategy(XLABase):
@@ -62,10 +66,13 @@ class XLASPMDStrategy(XLABase):
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         """Move a nested batch, and split each tensor along its first dimension if the devices divide that evenly."""
         batch = super().batch_to_device(batch, device, dataloader_idx)
-        for tensor in leaves(batch):
+        self._split_rows(batch)
+        return batch
+
+    def _split_rows(self, data: Any) -> None:
+        for tensor in leaves(data):
             if tensor.is_xla and tensor.ndim and self._divides(len(tensor)):
                 backend.shard(tensor, self._mesh, 0)
-        return batch
 
     def setup_module(self, module: Module) -> Module:
         for parameter in module.parameters():
@@ -74,7 +81,7 @@ class XLASPMDStrategy(XLABase):
 
     def load_module_state_dict(self, module: Module, state_dict: Any, strict: bool = True) -> Any:
         result = super().load_module_state_dict(module, state_dict, strict)
-        self.setup_module(module)
+        XLASPMDStrategy.setup_module(self, module)
         return result
 
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
@@ -99,7 +106,12 @@ class XLASPMDStrategy(XLABase):
 
 
 class XLAFSDPStrategy(XLASPMDStrategy):
-    """Lightning's name for `XLASPMDStrategy(shard_parameters=True)`. It splits every parameter."""
+    """`XLASPMDStrategy(shard_parameters=True)`, with Lightning's options. It splits every parameter.
+
+    A module that `auto_wrap_policy` picks has its outputs split like the batch, and finishes its backward pass before
+    the next begins, so that the compiler need not hold its whole parameters for longer. One process writes the
+    checkpoint, so saving is sequential with or without `sequential_save`.
+    """
 
     strategy_name = "xla_fsdp"
 
@@ -114,17 +126,47 @@ class XLAFSDPStrategy(XLASPMDStrategy):
         state_dict_type: str = "full",
         sequential_save: bool = False,
     ) -> None:
-        if activation_checkpointing_policy is not None:
-            raise MisconfigurationException(
-                "XLAFSDPStrategy has no activation_checkpointing_policy. Call `torch_xla.utils.checkpoint.checkpoint` "
-                "in those layers' forward."
-            )
-        if auto_wrap_policy is not None:
-            rank_zero_warn(
-                f"XLAFSDPStrategy(auto_wrap_policy={auto_wrap_policy!r}) has no effect: every parameter is split, and "
-                "the compiler decides when to gather it. Leave the argument out."
-            )
-        if state_dict_type != "full" or sequential_save:
-            rank_zero_warn("XLAFSDPStrategy always writes one whole checkpoint, from its one process.")
+        check_choice("state_dict_type", state_dict_type, ("full", "sharded"), ValueError)
+        check_policy("auto_wrap_policy", auto_wrap_policy)
+        check_policy("activation_checkpointing_policy", activation_checkpointing_policy)
         super().__init__(accelerator, checkpoint_io, precision, shard_parameters=True)
-        self._parallel_devices = parallel_devices
+        self._parallel_devices, self._state_dict_type = parallel_devices, state_dict_type
+        self._wrap_policy, self._recompute_policy = auto_wrap_policy, activation_checkpointing_policy
+        self._undo = contextlib.ExitStack()
+
+    def _configure_launcher(self) -> None:
+        if self._state_dict_type == "sharded" and type(self.checkpoint_io) is not XLACheckpointIO:
+            raise MisconfigurationException(
+                f"state_dict_type='sharded' writes a folder itself, so {type(self.checkpoint_io).__name__} would go "
+                "unused. Remove the plugin, or use state_dict_type='full'."
+            )
+
+    def setup_module(self, module: Module) -> Module:
+        for part in select_modules(module, self._recompute_policy):
+            self._undo.enter_context(backend.recomputing(part))
+        for unit in select_modules(module, self._wrap_policy):
+            self._undo.enter_context(unit.register_forward_hook(self._split_outputs))
+            self._undo.enter_context(backend.backward_barrier(unit))
+        return super().setup_module(module)
+
+    def _split_outputs(self, unit: Module, inputs: Any, outputs: Any) -> None:
+        self._split_rows(outputs)
+
+    def teardown(self) -> None:
+        self._undo.close()  # the module goes back to the host, where these hooks would fail
+        super().teardown()
+
+    def _write(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any) -> None:
+        if self._state_dict_type == "full":
+            super()._write(checkpoint, path, storage_options)
+        elif storage_options is not None:
+            raise TypeError(f"A sharded checkpoint has no use for storage_options={storage_options!r}. Leave it out.")
+        else:
+            shards.save(to_host(checkpoint), path, 0, self.exchange)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_undo": contextlib.ExitStack()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        XLAFSDPStrategy.__init__(self)  # for the fields that a pickle of the first release lacks
+        vars(self).update(state)
