@@ -73,6 +73,9 @@ _SUBMODULES = {*__all__, "cli", "core", "data", "demos", "fabric", "loops", "ove
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 serve_old_paths()
 finder.install(())
+# Without this, `torch.cuda.is_available()` starts the driver, and ranks that are forked later cannot use CUDA.
+# Notebooks call it all the time, and so does building a `GradScaler`.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 
 
 def _fetch(name: str) -> Any:

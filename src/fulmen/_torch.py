@@ -187,6 +187,25 @@ def is_unscaled(scaler: Any, optimizer: Optimizer) -> bool:
     return scaler._per_optimizer_states[id(optimizer)]["stage"].name != "READY"
 
 
+def unscale_tensors(scaler: Any, optimizer: Optimizer, gradients: list[torch.Tensor]) -> torch.Tensor:
+    """`scaler.unscale_(optimizer)`, on these tensors in place of its gradients.
+
+    Returns the tensor from which the scaler will read whether one overflowed, so that the caller can add to it.
+    """
+    if any(gradient.dtype == torch.float16 for gradient in gradients):
+        raise ValueError("Loss scaling needs float32 parameters, and these are float16. Use precision='16-true'.")
+    inverse, overflowed = scaler._scale.double().reciprocal().float(), torch.zeros_like(scaler._scale)
+    for device, dtype in dict.fromkeys((gradient.device, gradient.dtype) for gradient in gradients):
+        alike = [it._values() if it.is_sparse else it for it in gradients if (it.device, it.dtype) == (device, dtype)]
+        found = torch.zeros_like(overflowed, device=device)
+        # This copy blocks. The scaler's own does not, so the host could read it before it has arrived.
+        torch._amp_foreach_non_finite_check_and_unscale_(alike, found, inverse.to(device))
+        overflowed += found.to(overflowed.device)
+    state = scaler._per_optimizer_states[id(optimizer)]
+    state.update(found_inf_per_device={overflowed.device: overflowed}, stage=torch.amp.grad_scaler.OptState.UNSCALED)
+    return overflowed
+
+
 # Data loaders
 
 

@@ -1,5 +1,6 @@
 """A module that knows its device and dtype."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -32,9 +33,20 @@ class DeviceDtypeModuleMixin(Module):
     def dtype(self, dtype: torch.dtype) -> None:
         raise RuntimeError(f"Assigning `dtype` would cast nothing. Call `module.to({dtype})`.")
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # `torch.load(map_location=...)` moves tensors, but leaves a pickled `torch.device` as it was.
+        with contextlib.suppress(AttributeError):  # a child that refers to its parent may not be whole yet
+            devices = [tensor.device for tensor in (*self.parameters(), *self.buffers())]
+            if devices and self._device not in devices and self._device.type != "cpu":
+                self._device = devices[0]
+
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         # A probe shows what the conversion does, whichever method asked for it. A meta tensor could not be moved.
-        device = "cpu" if self._device.type == "meta" else self._device
-        probe = fn(torch.empty(0, dtype=self._dtype, device=device))
+        try:
+            probe = torch.empty(0, dtype=self._dtype, device="cpu" if self._device.type == "meta" else self._device)
+        except (AssertionError, RuntimeError):  # the module was pickled on a kind of device that this machine lacks
+            probe = torch.empty(0, dtype=self._dtype, device="cpu")
+        probe = fn(probe)
         self._dtype, self._device = probe.dtype, probe.device
         return super()._apply(fn, *args, **kwargs)

@@ -112,7 +112,16 @@ class CUDAAccelerator(Accelerator):
 
     def setup_device(self, device: torch.device) -> None:
         _check_kind(device, "cuda")
-        torch.cuda.set_device(device)
+        try:
+            torch.cuda.set_device(device)
+        except RuntimeError as error:
+            if "forked subprocess" not in str(error):
+                raise
+            raise RuntimeError(  # torch's advice, to spawn, does not work in a notebook
+                "The process that forked this rank had already started CUDA's driver, as a backward pass does, or a "
+                "call of `torch.cuda.is_available()` before fulmen is imported. Restart it and launch first, or use "
+                "strategy='ddp' in a script."
+            ) from error
 
     def teardown(self) -> None:
         torch.cuda.empty_cache()

@@ -191,7 +191,8 @@ class TorchElasticEnvironment(_Scheduled):
         if num_devices * num_nodes != self.world_size():
             raise ValueError(
                 f"torchrun started {self.world_size()} processes, but devices={num_devices} and num_nodes={num_nodes}"
-                f" make {num_devices * num_nodes}. Set them to its --nproc-per-node and --nnodes."
+                f" make {num_devices * num_nodes}. Set them to its --nproc-per-node and --nnodes. If the number of "
+                "nodes may change, pass num_nodes=int(os.environ['GROUP_WORLD_SIZE'])."
             )
 
 
@@ -238,7 +239,8 @@ class SLURMEnvironment(_Scheduled):
 
     @property
     def main_address(self) -> str:
-        nodes = os.environ.get("SLURM_NODELIST", "127.0.0.1")
+        # A step may have only some of the job's nodes.
+        nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_NODELIST", "127.0.0.1")
         return os.environ.get("MASTER_ADDR") or self.resolve_root_node_address(nodes)
 
     @property

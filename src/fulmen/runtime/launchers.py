@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
-from fulmen.runtime.environments import LightningEnvironment
+from fulmen.runtime.environments import LightningEnvironment, SLURMEnvironment
 from fulmen.runtime.ranks import shutdown
 from fulmen.runtime.ranks.control import Control
 from fulmen.utilities.exceptions import SIGTERMException
@@ -76,7 +76,8 @@ class SubprocessLauncher(Launcher):
         if strategy.num_processes > 1 and not dist.is_initialized():
             if not environment.creates_processes_externally:
                 self._start_others()
-            _share_threads(strategy.num_processes)
+            if not (isinstance(environment, SLURMEnvironment) and "SLURM_CPUS_PER_TASK" in os.environ):
+                _share_threads(strategy.num_processes)  # with that option, each task has only its own cores already
         if os.name == "posix" and (launcher := os.environ.pop(_LAUNCHER_PID, None)):
             threading.Thread(target=_watch_launcher, args=(int(launcher),), daemon=True).start()
         return function(*args, **kwargs)

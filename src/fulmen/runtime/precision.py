@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import operator
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -14,8 +13,9 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import LBFGS, Optimizer
 
-from fulmen._torch import convert_tensors, has_dtensor, is_dtensor, is_unscaled, step_with
+from fulmen._torch import convert_tensors, has_dtensor, is_unscaled, step_with
 from fulmen.dialect import current_dialect
+from fulmen.runtime.sharded_gradients import clip_shards_by_norm, unscale_shards
 from fulmen.utilities.apply_func import apply_to_collection
 from fulmen.utilities.exceptions import BadValueError, MisconfigurationException, check_choice
 from fulmen.utilities.overrides import default_hook
@@ -62,26 +62,11 @@ def clip_by_norm(
     parameters = list(parameters)
     if not has_dtensor(parameters):
         return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite)
-    by_mesh = defaultdict(list)
-    for parameter in parameters:
-        if parameter.grad is not None:
-            by_mesh[getattr(parameter.grad, "device_mesh", None)].append(parameter.grad)
-    norms: list[Any] = [torch.nn.utils.get_total_norm(gradients, norm_type) for gradients in by_mesh.values()]
-    whole = [norm.full_tensor() if is_dtensor(norm) else norm for norm in norms]
-    total = torch.nn.utils.get_total_norm(whole, norm_type, error_if_nonfinite)
-    factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
-    for gradients in by_mesh.values():
-        for gradient in gradients:
-            _local(gradient).mul_(factor.to(gradient.device))
-    return total
+    return clip_shards_by_norm(parameters, max_norm, norm_type, error_if_nonfinite)
 
 
 def _backward(tensor: Tensor, *args: Any, **kwargs: Any) -> None:
     tensor.backward(*args, **kwargs)
-
-
-def _local(tensor: Any) -> Tensor:
-    return tensor.detach().to_local() if is_dtensor(tensor) else tensor
 
 
 class Precision:
@@ -294,7 +279,11 @@ class MixedPrecision(Precision):
     def unscale_gradients(self, optimizer: Optimizer) -> None:
         if self.scaler is None or not self.scaler.is_enabled() or not self._has_gradients(optimizer):
             return
-        if not is_unscaled(self.scaler, optimizer):  # the user may have called `scaler.unscale_` already
+        if is_unscaled(self.scaler, optimizer):  # the user may have called `scaler.unscale_` already
+            return
+        if has_dtensor(self.main_params(optimizer)):
+            unscale_shards(self.scaler, optimizer, self.main_params(optimizer))
+        else:
             self.scaler.unscale_(optimizer)
 
     def optimizer_step(
@@ -308,6 +297,8 @@ class MixedPrecision(Precision):
         loss = None if closure is None else closure()
         if not self._has_gradients(optimizer):
             return loss
+        if has_dtensor(self.main_params(optimizer)):  # or the scaler's `step` would unscale them in its own way
+            self.unscale_gradients(optimizer)
         result = self.scaler.step(optimizer, **kwargs)
         self.scaler.update()
         return loss if result is None else result

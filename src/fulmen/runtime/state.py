@@ -147,4 +147,5 @@ def like(target: Any, value: Any) -> Any:
         return value.to(target.device)
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(value.detach(), target.device_mesh, target.placements, src_data_rank=None)
+    sharded = distribute_tensor(value.detach(), target.device_mesh, target.placements, src_data_rank=None)
+    return sharded.to(target.device)  # which is not the mesh's if the target is offloaded

@@ -147,6 +147,8 @@ def rng_state(devices: bool = True) -> dict[str, Any]:
         state["numpy"] = generator_state(sys.modules["numpy"].random)
     if devices:
         state.update({name: device.get_rng_state() for name, device in _torch_devices().items()})
+        if "cuda" in state and torch.cuda.device_count() > 1:  # one process may compute on several, as "dp" does
+            state["all_cuda"] = torch.cuda.get_rng_state_all()
         state.update({name: get() for name, (get, _, _) in DEVICE_GENERATORS.items()})
     return state
 
@@ -159,6 +161,8 @@ def set_rng_state(state: dict[str, Any]) -> None:
         import numpy as np
 
         set_generator_state(np.random, state["numpy"])
+    if "all_cuda" in state and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state_all([it.cpu() for it in state["all_cuda"][: torch.cuda.device_count()]])
     for name, device in _torch_devices().items():
         if name in state:
             device.set_rng_state(state[name].cpu())

@@ -232,7 +232,10 @@ class DDPStrategy(ProcessGroupStrategy):
             if any(on_ranks):
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
-                dist.all_reduce(parameter.grad.div_(self.world_size))
+                gradient = parameter.grad.div_(self.world_size)
+                dist.all_reduce(dense := gradient if gradient.is_sparse else gradient.contiguous())  # as NCCL needs
+                if dense is not gradient:
+                    gradient.copy_(dense)
 
     def optimizer_step(
         self, optimizer: Any, closure: Callable[[], Any] | None = None, model: Module | None = None, **kwargs: Any

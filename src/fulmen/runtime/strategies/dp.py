@@ -11,6 +11,7 @@ from torch.nn import DataParallel, Module
 from fulmen.runtime.accelerators import Accelerator
 from fulmen.runtime.precision import Precision
 from fulmen.runtime.strategies.base import Strategy
+from fulmen.runtime.strategies.dp_logging import HeldLogs
 from fulmen.runtime.strategies.parallel import ParallelStrategy
 from fulmen.storage.checkpoint_io import CheckpointIO
 from fulmen.utilities.apply_func import apply_to_collection
@@ -22,13 +23,16 @@ class _StepAsForward(Module):
 
     def __init__(self, module: Module) -> None:
         super().__init__()
-        self.module = module
+        self.module, self.logs = module, HeldLogs(module)  # the copies share the second
 
     def forward(self, step: str, *args: Any, **kwargs: Any) -> Any:
-        device = next((tensor.device for tensor in self.module.buffers()), None)
-        if torch.cuda.is_initialized():  # each copy runs in a thread whose current device is its own
+        device: Any = self.module.device
+        if self.module is not self.logs.module:  # a copy, in a thread whose current device is its own
             device = torch.device("cuda", torch.cuda.current_device())
-            vars(self.module)["_device"] = device
+            for part in self.module.modules():
+                if "_device" in vars(part):
+                    vars(part)["_device"] = device
+            self.logs.take_over(self.module, device.index, args[:1])
         output = getattr(self.module, step)(*args, **kwargs)
         # Only tensors with a first dimension can be gathered.
         return apply_to_collection(
@@ -62,13 +66,15 @@ class DataParallelStrategy(ParallelStrategy):
 
     def _place_model(self, fitting: bool) -> None:
         self.model_to_device()
-        self.model = self.setup_module(_StepAsForward(self.model))
+        self._steps = _StepAsForward(self.model)
+        self.model = self.setup_module(self._steps)
 
     def _step_method(self, name: str) -> Callable[..., Any]:
         return functools.partial(self._run_step, name)
 
     def _run_step(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         output = self.model(name, *args, **kwargs)
+        self._steps.logs.release(self.root_device)
         # A `*_step_end` hook wants each GPU's part. Without one, the parts of a loss or a metric are averaged.
         if name == "predict_step" or is_overridden(f"{name}_end", self.lightning_module):
             return output

@@ -39,7 +39,7 @@ def _uses(module: Module) -> Counter[int]:
 
 
 def _average(gradient: Tensor) -> Tensor:
-    gradient = gradient / dist.get_world_size()
+    gradient = (gradient / dist.get_world_size()).contiguous()
     dist.all_reduce(gradient)
     return gradient
 
@@ -135,7 +135,7 @@ class FSDPStrategy(ShardedStrategy):
         for parameter in module.parameters():
             if not is_dtensor(parameter) and parameter.requires_grad:
                 parameter.register_hook(_average)
-        self._move_the_rest(module)
+        self._move_plain_tensors(module)
         return module
 
     def _prepare(self, module: Module) -> None:
@@ -154,13 +154,6 @@ class FSDPStrategy(ShardedStrategy):
 
     def sync_buffers(self) -> None:
         self._copy_from_first_rank(self.lightning_module.buffers())  # the ones that a checkpoint holds
-
-    def _move_the_rest(self, module: Module) -> None:
-        if not self._offloads:
-            module.to(self.root_device)
-        for part in module.modules():
-            if "_device" in vars(part):  # a LightningModule computes on the device, wherever its shards rest
-                vars(part)["_device"] = self.root_device
 
     @property
     def _offloads(self) -> bool:

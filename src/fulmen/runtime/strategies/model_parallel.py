@@ -82,4 +82,5 @@ class ModelParallelStrategy(ShardedStrategy):
                 "define `configure_model` for the Trainer."
             )
         materialise(module.modules(), self.root_device)
-        return module.to(self.root_device)
+        self._move_plain_tensors(module)
+        return module

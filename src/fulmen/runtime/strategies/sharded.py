@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from fulmen._torch import is_dtensor, reset_method
+from fulmen._torch import convert_tensors, is_dtensor, reset_method
 from fulmen.runtime.detour import through
 from fulmen.runtime.ranks.background import BackgroundExchange
+from fulmen.runtime.sharded_gradients import updating_a_mixture
 from fulmen.runtime.state import like, plain_key, plain_state_dict
 from fulmen.runtime.strategies.parallel import DEFAULT_TIMEOUT, ProcessGroupStrategy
 from fulmen.storage import shards
@@ -90,6 +91,13 @@ class ShardedStrategy(ProcessGroupStrategy):
     def module_to_device(self, module: Module) -> None:
         """Does nothing: a module may fit on its device only once it is sharded."""
 
+    def _move_plain_tensors(self, module: Module) -> None:
+        """Move all that is not sharded to the device, metric objects too. Offloaded shards stay on the host."""
+        convert_tensors(module, lambda tensor: tensor if is_dtensor(tensor) else tensor.to(self.root_device))
+
+    def _optimizers_to(self, device: torch.device) -> None:
+        """Does nothing: optimizers are built after the sharding, and keep their state beside each shard."""
+
     def tensor_init_context(self, empty_init: bool | None = None) -> AbstractContextManager:  # type: ignore[override]
         if self.precision_plugin.for_fabric:
             return super().tensor_init_context(empty_init)
@@ -129,6 +137,13 @@ class ShardedStrategy(ProcessGroupStrategy):
         method = getattr(module, name)
         # A root that FSDP shards gathers its parameters when its forward begins.
         return through(self.model, module, method) if self._root_is_unit else method
+
+    def optimizer_step(
+        self, optimizer: Any, closure: Callable[[], Any] | None = None, model: Module | None = None, **kwargs: Any
+    ) -> Any:
+        is_mixture = len(set(map(type, self.precision_plugin.main_params(optimizer)))) > 1
+        with updating_a_mixture(closure) if is_mixture else contextlib.nullcontext(closure) as closure:
+            return super().optimizer_step(optimizer, closure, model, **kwargs)
 
     def backward_without_loss(self) -> None:
         if self.meet("a step without a loss") is None:

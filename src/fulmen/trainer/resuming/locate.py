@@ -130,6 +130,11 @@ def load(trainer: Trainer, ckpt_path: Any, weights_only: bool | None, identity: 
     damage: list[DamagedCheckpointError] = []
     for path in choice.paths:
         if files.is_local(path) and not files.exists(path):
+            if trainer.node_rank > 0 and path != ckpt_path:  # rank 0 has found it, on another machine
+                raise FileNotFoundError(
+                    f"Rank 0 resumes from {path}, which node {trainer.node_rank} cannot see. Keep checkpoints on "
+                    "shared storage, or copy the file to that path on every node."
+                )
             folder, name = os.path.split(str(path))
             nearest = did_you_mean(name, [*files.listdir(folder or "."), "best", "last"])
             raise FileNotFoundError(f"ckpt_path={str(path)!r} does not exist.{nearest}")
