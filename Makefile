@@ -11,6 +11,7 @@ PYTEST = -m pytest $(PARALLEL) $(PYTEST_ARGS)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick lint format test-peers test-integrations test-large test-large-quick test-clients test-xla bench clean
+.PHONY: test-cuda test-gpu test-gpu-cuda test-gpu-core test-gpu-ranks bench-gpu
 
 demo: .venv/demo.stamp
 	.venv/bin/python examples/digits.py
@@ -53,10 +54,38 @@ test-clients: .venv-clients/clients.stamp .venv-vision/vision.stamp
 # without the slow ones that start whole jobs.
 # The variables keep torch_xla on its CPU client and away from the cloud's metadata server.
 CORE_TESTS = $(addprefix tests/,callbacks data fabric legacy loggers metrics profilers runtime storage trainer tuner) \
+	--ignore tests/runtime/test_several_nodes.py \
 	--ignore tests/runtime/test_launching.py --ignore tests/trainer/resuming/test_resuming_ranks.py
 test-xla: .venv-xla/xla.stamp
 	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python $(PYTEST) tests/xla
 	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python $(PYTEST) $(CORE_TESTS)
+
+# With --cuda, a core test gets a CUDA device wherever it asks for the CPU. Each asks for one device or for two.
+ON_ONE_GPU = tests/trainer/test_fit.py tests/trainer/resuming/test_exact_resume.py tests/fabric/test_fabric.py \
+	tests/metrics/test_self_log.py
+ON_TWO_GPUS = tests/runtime/test_trainer_strategies.py tests/runtime/test_sharding.py tests/command/test_doctor.py
+FEWER_SEEDS = RESUME_SEEDS=6
+test-cuda: .venv/test.stamp
+	.venv/bin/python tests/cuda/simulator/simcuda.py
+	SIMCUDA_DEVICES=2 PYTHONPATH=$(CURDIR)/tests/cuda/simulator $(FEWER_SEEDS) \
+		.venv/bin/python $(PYTEST) --cuda tests/cuda $(ON_ONE_GPU) $(ON_TWO_GPUS)
+
+# These install nothing and need no network. GPU_PYTHON has a CUDA build of torch: see docs/gpu.md.
+GPU_PYTHON ?= python3
+ON_GPU = PYTHONPATH=$(CURDIR)/src $(FEWER_SEEDS) timeout 590 $(GPU_PYTHON)
+test-gpu: test-gpu-cuda test-gpu-core test-gpu-ranks
+
+test-gpu-cuda:
+	$(ON_GPU) -m pytest $(PYTEST_ARGS) --cuda tests/cuda
+
+test-gpu-core:
+	$(ON_GPU) -m pytest $(PYTEST_ARGS) --cuda $(ON_ONE_GPU)
+
+test-gpu-ranks:
+	$(ON_GPU) -m pytest $(PYTEST_ARGS) --cuda $(ON_TWO_GPUS)
+
+bench-gpu:
+	$(ON_GPU) benchmarks/gpu.py $(BENCH_ARGS)
 
 bench: .venv-bench/bench.stamp
 	.venv-bench/bin/python benchmarks/compare.py $(BENCH_ARGS)
@@ -66,7 +95,7 @@ bench: .venv-bench/bench.stamp
 	.venv-bench/bin/python benchmarks/scaling.py
 
 clean:
-	rm -rf .venv .venv-* .mypy_cache .pytest_cache .ruff_cache .hypothesis
+	rm -rf .venv .venv-* .mypy_cache .pytest_cache .ruff_cache .hypothesis tests/cuda/simulator/build
 
 # FOLDER/EXTRA.stamp: the environment in FOLDER holds fulmen with that extra.
 %.stamp: pyproject.toml

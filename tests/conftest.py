@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-pytest_plugins = ["processes"]
+pytest_plugins = ["processes", "on_cuda"]
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME=os.environ.get("GLOO_SOCKET_IFNAME", "lo"))
 torch.set_num_threads(1)

@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from small import DEVICE
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
 
@@ -45,18 +46,18 @@ def sgd(module, **options):
 
 
 def same(first, second):
-    return all(torch.equal(a, b) for a, b in zip(first.parameters(), second.parameters(), strict=True))
+    return all(torch.equal(a.cpu(), b.cpu()) for a, b in zip(first.parameters(), second.parameters(), strict=True))
 
 
 def scaled():
-    return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=256))
+    return MixedPrecision("16-mixed", DEVICE, torch.amp.GradScaler(DEVICE, init_scale=256))
 
 
 @pytest.mark.parametrize("clip", [{}, {"max_norm": 0.1}, {"clip_val": 0.01}])
 @pytest.mark.parametrize("mixed", [False, True])
 def test_training_matches_plain_pytorch(clip, mixed):
-    plain, net, fabric = Net(), Net(), Fabric(accelerator="cpu", plugins=scaled() if mixed else None)
-    reference, scaler = sgd(plain, momentum=0.9), torch.amp.GradScaler("cpu", init_scale=256, enabled=mixed)
+    plain, net, fabric = Net().to(DEVICE), Net(), Fabric(accelerator="cpu", plugins=scaled() if mixed else None)
+    reference, scaler = sgd(plain, momentum=0.9), torch.amp.GradScaler(DEVICE, init_scale=256, enabled=mixed)
     model, optimizer = fabric.setup(net, sgd(net, momentum=0.9))
     for (x,) in fabric.setup_dataloaders(DataLoader(TensorDataset(X), batch_size=2)):
         optimizer.zero_grad()
@@ -65,7 +66,7 @@ def test_training_matches_plain_pytorch(clip, mixed):
         optimizer.step()
 
         reference.zero_grad()
-        with torch.autocast("cpu", torch.float16, enabled=mixed):
+        with torch.autocast(DEVICE, torch.float16, enabled=mixed):
             output = plain(x.half() if mixed else x)
         scaler.scale(output.float().square().mean()).backward()
         scaler.unscale_(reference)
@@ -91,7 +92,7 @@ def test_training_matches_plain_pytorch(clip, mixed):
 def test_forward_casts_in_and_back_out(precision, inputs, weights):
     fabric = Fabric(accelerator="cpu", precision=precision)
     model = fabric.setup(Net())
-    assert (model(X).dtype, model.seen, model.dtype) == (torch.float32, inputs, weights)
+    assert (model(X.to(DEVICE)).dtype, model.seen, model.dtype) == (torch.float32, inputs, weights)
     with fabric.init_module():
         assert nn.Linear(1, 1).weight.dtype == weights
     with fabric.init_tensor():
@@ -106,12 +107,14 @@ def test_empty_init_draws_no_random_numbers():
     assert torch.equal(before, torch.get_rng_state()) and not layer.weight.is_meta
 
 
+@pytest.mark.cpu_only("it gives the module host tensors")
 def test_a_bare_backward_is_refused_only_where_it_would_be_wrong():
     Fabric(accelerator="cpu", precision="64-true").setup(Net())(X).sum().backward()
     with pytest.raises(RuntimeError, match=r"fabric\.backward"):
         Fabric(accelerator="cpu", plugins=scaled()).setup(Net())(X).sum().backward()
 
 
+@pytest.mark.cpu_only("it gives the module host tensors")
 def test_the_module_wrapper_stands_in_for_the_original():
     net = Net().eval()
     model = Fabric(accelerator="cpu").setup(net)
@@ -190,6 +193,7 @@ def test_gradients_stay_local_without_sync(on_ranks):
     assert on_ranks(run) == [[1, 3], [2, 3]]
 
 
+@pytest.mark.cpu_only("it gives the module host tensors")
 def test_a_compiled_module_is_compiled_again_around_the_wrapper(on_ranks):
     def run(fabric):
         graphs, net = [], Net()
@@ -210,6 +214,7 @@ def test_a_compiled_module_is_compiled_again_around_the_wrapper(on_ranks):
     torch.testing.assert_close(on_ranks(run), [plain.layers[0].weight.grad] * 2)
 
 
+@pytest.mark.cpu_only("it gives the module host tensors")
 def test_checkpoints_move_between_compiled_and_plain_modules():
     fabric, partly = Fabric(accelerator="cpu"), Net(1)
     partly.layers = torch.compile(partly.layers, backend="eager")
@@ -231,6 +236,7 @@ def test_unwrapping_nested_objects():
     assert _unwrap_objects(wrapped) == {"pair": (net, original), "data": [loader, 3]}
 
 
+@pytest.mark.cpu_only("it gives the module host tensors")
 def test_nested_state_is_restored_in_place():
     def build(seed):
         net = Net(seed)
@@ -326,6 +332,7 @@ def test_an_epoch_resumed_on_fewer_ranks_sees_each_sample_once(on_ranks):
     assert sorted(before + [index for step in range(5, 9) for index in seen[step]]) == list(range(12))
 
 
+@pytest.mark.cpu_only("it names the CPU")
 def test_each_pass_is_a_new_epoch_unless_the_program_chooses():
     def order(epoch):
         sampler = DistributedSampler(range(8), 1, 0)
@@ -378,6 +385,7 @@ def test_callbacks_and_loggers():
         fabric.log("loss", torch.ones(2))
 
 
+@pytest.mark.cpu_only("it gives the module host tensors")
 def test_a_lightning_module_under_fabric():
     class Module(fulmen.LightningModule):
         def __init__(self):
@@ -441,6 +449,7 @@ def test_plugins_written_for_fabric():
     assert fabric.load("a.ckpt", {"model": (fresh := Net())}) == {"signed": True} and same(fresh, net)
 
 
+@pytest.mark.cpu_only("it names the CPU")
 def test_data_parallel_wraps_in_one_process():
     strategy = DataParallelStrategy(parallel_devices=[torch.device("cpu")])
     model = strategy.setup_module(Net())

@@ -88,7 +88,10 @@ def fit(module, devices=1, ckpt_path=None, **flags):
 
 
 def weights(module):
-    return {key: it.full_tensor() if isinstance(it, DTensor) else it for key, it in module.state_dict().items()}
+    def whole(tensor):
+        return tensor.to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    return {key: whole(tensor).cpu() for key, tensor in module.state_dict().items()}
 
 
 def outcome(module, **flags):
@@ -178,6 +181,7 @@ def test_a_step_without_a_loss_adds_no_gradient(on_ranks):
         on_ranks(lambda _: fit(Skipping([1]), 2, strategy="fsdp") and None)
 
 
+@pytest.mark.cpu_only("NCCL takes no sparse tensors")
 def test_ranks_take_turns_at_skipping_with_buffers_and_sparse_gradients(on_ranks):
     class Mixed(Regressor):
         def __init__(self, skips):
@@ -253,6 +257,7 @@ def test_evaluation_alone_starts_from_the_first_ranks_weights(on_ranks):
     assert on_ranks(lambda fabric: validate(Regressor(fabric.global_rank), 2)) == [expected] * 2
 
 
+@pytest.mark.cpu_only("it scales for the CPU")
 def test_loss_scaling_matches_plain_pytorch():
     def scaler():
         return torch.amp.GradScaler("cpu", init_scale=2.0**20, growth_interval=2)

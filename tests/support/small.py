@@ -7,6 +7,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import fulmen as L
 from fulmen.loggers import Logger
 
+DEVICE = "cuda" if torch.cuda.device_count() else "cpu"  # what "cpu" stands for: see on_cuda.py
+
 
 def points(count=10):
     source = torch.Generator().manual_seed(count)

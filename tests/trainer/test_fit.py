@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from small import Small, assert_same_weights, fitted, loader, module, quiet
+from small import DEVICE, Small, assert_same_weights, fitted, loader, module, quiet
 from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, IterableDataset
@@ -21,19 +21,19 @@ class Listener(L.Callback):
 
 
 def by_hand(accumulate=1, clip=None, epochs=2, dtype=torch.float32, autocast=None, skip=None):
-    model = Small().to(dtype)
+    model = Small().to(DEVICE, dtype)
     optimizer = model.configure_optimizers()
     for _ in range(epochs):
         for index, batch in enumerate(loader()):
-            with torch.autocast("cpu", autocast, enabled=autocast is not None):
-                loss = model.loss([it.to(dtype) for it in batch])
+            with torch.autocast(DEVICE, autocast, enabled=autocast is not None):
+                loss = model.loss([it.to(DEVICE, dtype) for it in batch])
             if index != skip:
                 (loss / accumulate).backward()
             if (index + 1) % accumulate == 0 or index == 4:
                 clip and clip(model.parameters(), 0.1)
                 optimizer.step()
                 optimizer.zero_grad()
-    return model
+    return model.cpu()
 
 
 @pytest.mark.parametrize("callbacks", [[], [Listener()]], ids=["directly", "through the hooks"])
@@ -71,19 +71,19 @@ def test_a_step_may_return_a_dict_or_nothing(callbacks):
 
 @pytest.mark.parametrize("callbacks", [[], [Listener()]])
 def test_lbfgs_calls_the_step_as_often_as_it_likes(callbacks):
-    expected = Small()
+    expected = Small().to(DEVICE)
     optimizer = torch.optim.LBFGS(expected.parameters(), 0.1, max_iter=3)
     for batch in loader():
 
         def closure(batch=batch):
             optimizer.zero_grad()
-            (loss := expected.loss(batch)).backward()
+            (loss := expected.loss([it.to(DEVICE) for it in batch])).backward()
             return loss.detach()
 
         optimizer.step(closure)
     model = module(configure_optimizers=lambda self: torch.optim.LBFGS(self.parameters(), 0.1, max_iter=3))
     assert fitted(model, max_epochs=1, callbacks=callbacks).global_step == 5
-    assert_same_weights(model, expected)
+    assert_same_weights(model, expected.cpu())
 
 
 @pytest.mark.filterwarnings("error:.*lr_scheduler.step")
@@ -108,21 +108,21 @@ def test_whatever_watches_the_optimizers_step_sees_it(watcher, callbacks):
 
 
 def test_a_gradient_scaler_changes_nothing_but_the_range():
-    scaler = torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=4)
-    expected, own_scaler = Small(), torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=4)
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=4.0, growth_interval=4)
+    expected, own_scaler = Small().to(DEVICE), torch.amp.GradScaler(DEVICE, init_scale=4.0, growth_interval=4)
     optimizer = expected.configure_optimizers()
     for batch in loader():
-        with torch.autocast("cpu", torch.float16):
-            loss = expected.loss(batch)
+        with torch.autocast(DEVICE, torch.float16):
+            loss = expected.loss([it.to(DEVICE) for it in batch])
         optimizer.zero_grad()
         own_scaler.scale(loss).backward()
         own_scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(expected.parameters(), 0.1)
         own_scaler.step(optimizer)
         own_scaler.update()
-    plugin = L.plugins.MixedPrecision("16-mixed", "cpu", scaler)
+    plugin = L.plugins.MixedPrecision("16-mixed", DEVICE, scaler)
     fitted(model := Small(), plugins=plugin, max_epochs=1, gradient_clip_val=0.1)
-    assert_same_weights(model, expected)
+    assert_same_weights(model, expected.cpu())
     assert scaler.get_scale() == 8.0
 
 
