@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from fulmen import Fabric, LightningModule, Trainer
 from fulmen.callbacks import ModelCheckpoint
+from fulmen.core.module import LightningModule
+from fulmen.fabric.fabric import Fabric
 from fulmen.runtime.strategies.parallel import default_backend
+from fulmen.trainer.trainer import Trainer
 from fulmen.utilities.rank_zero import rank_zero_only
 
 _STEPS, _ROWS_FOR_A_RANK = 8, 4
