@@ -17,7 +17,7 @@ HOMES = {
     "runtime.lifeline": ["runtime.ranks.lifeline"],
     "runtime.shards": ["storage.shards"],
     "runtime.shutdown": ["runtime.ranks.shutdown"],
-    "runtime.watchdog": ["runtime.ranks.watchdog"],
+    "runtime.watchdog": ["runtime.ranks.records", "runtime.ranks.watchdog"],
     "trainer.alignment": ["trainer.loops.alignment"],
     "trainer.checkpoints": ["trainer.resuming.checkpoints"],
     "trainer.epoch_loop": ["trainer.loops.epoch"],

@@ -154,7 +154,7 @@ def _watch(job: _Job, strategy: Any, done: threading.Event) -> None:
         if (job.folder / "stop").exists() or os.getppid() != job.caller:
             shutdown.abort("")
         if not told and (told := (job.folder / "sigterm").exists()):
-            strategy.flags.post("sigterm")
+            strategy.flags.post(signal.SIGTERM.name)  # the name under which the Trainer posts it
 
 
 def _report(folder: pathlib.Path, rank: int, error: BaseException) -> None:
