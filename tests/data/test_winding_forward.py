@@ -63,10 +63,12 @@ class Unseeded(Augmented):
 
 
 class Urn(Sampler):
+    rng = random
+
     def __iter__(self):
         left = list(range(400))
         while left:
-            yield left.pop(random.randrange(len(left)))
+            yield left.pop(self.rng.randrange(len(left)))
 
 
 def rest_of(stream):
@@ -132,6 +134,14 @@ def test_a_sampler_that_shares_a_generator_with_the_model_is_reported(workers):
     make = lambda: DataLoader(Augmented(), 4, sampler=Urn(), num_workers=workers)  # noqa: E731
     *_, stream, _ = stopped_and_resumed(make, 9, step=random.random)
     assert "sampler draws" in stream.inexact[0]
+
+    def as_advised():
+        loader = make()
+        loader.sampler.rng = random.Random(0)
+        return loader
+
+    expected, resumed, stream, _ = stopped_and_resumed(as_advised, 9, step=random.random)
+    assert (resumed, stream.inexact) == (expected, [])
 
 
 def test_a_sampler_that_has_the_generator_to_itself_is_exact():

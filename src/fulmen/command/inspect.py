@@ -53,6 +53,8 @@ def _describe(checkpoint: dict[Any, Any], every_tensor: bool) -> Iterator[str]:
     if version := checkpoint.get("pytorch-lightning_version"):
         ours = f", with fulmen's format {_show(extras.get('format'))}" if extras else ""
         yield f"{'Layout':<11}Lightning {_show(version).strip(chr(39))}{ours}"
+    if run := _mapping(extras.get("run")):
+        yield f"{'Run':<11}{_show(run.get('id')).strip(chr(39))}"
     position = {key: checkpoint[key] for key in ("epoch", "global_step") if key in checkpoint}
     position |= {key: value for key, value in _mapping(extras.get("progress")).items() if key in ("batch", "phase")}
     if isinstance(extras.get("ranks"), list):

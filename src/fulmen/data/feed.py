@@ -154,7 +154,7 @@ class ResumableFeed(Feed):
             "inexact": inexact,
         }
 
-    def seek(self, states: list[dict[str, Any]], rank: int, world: int, within_pass: bool) -> None:
+    def seek(self, states: list[dict[str, Any]], rank: int, world: int, within_pass: bool, refetch: bool) -> None:
         """Return to a state, given those of all ranks that saved. The caller restores the global generators."""
         state = states[rank % len(states)]
         self.inexact = list(state["inexact"])
@@ -164,7 +164,7 @@ class ResumableFeed(Feed):
             return
         for index, stream in enumerate(self.streams):
             positions = [saved["streams"][index] for saved in states]
-            stream.seek(stream.for_this_rank(positions, rank, world, within_pass), within_pass)
+            stream.seek(stream.for_this_rank(positions, rank, world, within_pass, refetch), within_pass)
             self.inexact += stream.inexact
         self.fetched = self._pulled = state["fetched"]
         self.length = state["length"] or self._full_length

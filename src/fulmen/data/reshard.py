@@ -71,14 +71,19 @@ def _index_batches(loader: DataLoader, position: dict[str, Any]) -> list[list[An
     return [[index] for index in loader.sampler] if loader.batch_sampler is None else list(loader.batch_sampler)
 
 
-def remaining_batches(loader: Any, positions: list[dict[str, Any]], rank: int, world: int) -> list[list[Any]] | None:
-    """This rank's batches of the samples that the old ranks had not reached, or None if those cannot be known."""
+def remaining_batches(
+    loader: Any, positions: list[dict[str, Any]], rank: int, world: int, refetch: bool = False
+) -> list[list[Any]] | None:
+    """This rank's batches of the samples that the old ranks had not reached, or None if those cannot be known.
+
+    With `refetch`, each old rank had trained on its next batch already. One of those comes first, for the hooks.
+    """
     if not is_map_loader(loader) or any(position["at_start"] is None or "own" in position for position in positions):
         return None
     positions = list({(it["sharding"] or {}).get("rank", old): it for old, it in enumerate(positions)}.values())
     if sharding := describe_sharding(loader):
         rank, world = sharding["rank"], sharding["num_replicas"]
-    rests = []
+    rests, refetched = [], []
     for old_rank, position in enumerate(positions):
         batches = position["plan"]
         if batches is None:
@@ -94,11 +99,11 @@ def remaining_batches(loader: Any, positions: list[dict[str, Any]], rank: int, w
             if len(positions) > 1 and not getattr(sampler := index_sampler(twin), "drop_last", False):
                 padding = sum(map(len, batches)) - len(range(old_rank, len(sampler.dataset), len(positions)))
                 batches[-1] = batches[-1][: len(batches[-1]) - max(padding, 0)]
-        rests.append(list(itertools.chain(*batches[position["consumed"] :])))
+        refetched += [it for it in batches[position["consumed"] : position["consumed"] + refetch] if it]
+        rests.append(list(itertools.chain(*batches[position["consumed"] + refetch :])))
     rest = [index for row in itertools.zip_longest(*rests) for index in row if index is not None]
     batch_size = getattr(loader.batch_sampler, "batch_size", 1)
     steps = math.ceil(len(rest) / world / batch_size)
-    if world == 1:
-        return [rest[start : start + batch_size] for start in range(0, len(rest), batch_size)]
     mine = batches_in_steps(rest[rank::world], batch_size, steps)
-    return mine + [rest[:1]] * (steps - len(mine))  # too few samples to go round: ranks must still step together
+    mine += [rest[:1]] * (steps - len(mine))  # too few samples to go round: ranks must still step together
+    return [refetched[rank % len(refetched)], *mine] if refetched else mine

@@ -249,7 +249,7 @@ class Stream:
             self._restart_workers(position, rounds, states)
         self._randomness.restore(position["at_start"])
         iterator = self._begin(rounds, states)
-        if position["at_first_fetch"] is not None:
+        if position["at_first_fetch"] is not None and not rounds:  # skipping has taken the sampler past that point
             self._randomness.restore(position["at_first_fetch"])
         return iterator
 
@@ -320,7 +320,9 @@ class Stream:
             )
         return item
 
-    def for_this_rank(self, positions: list[Position], rank: int, world: int, within_pass: bool = True) -> Position:
+    def for_this_rank(
+        self, positions: list[Position], rank: int, world: int, within_pass: bool = True, refetch: bool = False
+    ) -> Position:
         """This rank's position, given those of all the ranks that saved."""
         changed = self._changed_sizes(positions[0])
         same_shares = has_same_shares(self.loader, positions, world)
@@ -331,7 +333,7 @@ class Stream:
         of_workers = ("workers", "last_round")
         position = {key: value for key, value in positions[rank % len(positions)].items() if key not in of_workers}
         can_plan = within_pass and not changed - {WORKERS, BATCH_SIZE}
-        plan = remaining_batches(self.loader, positions, rank, world) if can_plan else None
+        plan = remaining_batches(self.loader, positions, rank, world, refetch) if can_plan else None
         if plan is not None:
             position.update(plan=plan, consumed=0, fingerprint=None, owned={})
         elif within_pass and position["consumed"]:

@@ -3,10 +3,15 @@
 import warnings
 from typing import Any
 
-from fulmen.storage import serialization, shards
+from fulmen.storage import files, serialization, shards
 from fulmen.storage.files import AnyPath
 
 _KEYS = {"id": str, "identity": dict, "order": list, "full": bool, "finite": bool, "is_at_limit": bool}
+
+
+def is_there(path: AnyPath) -> bool:
+    """Whether a checkpoint can be read from this path, also if its writer died while replacing a sharded one."""
+    return files.exists(path) or shards.find_folder(path) is not None
 
 
 def outline_of(path: AnyPath) -> dict[str, Any] | None:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import math
+import multiprocessing
 import os
 import signal
 import traceback
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
 
 from fulmen.runtime.environments import SLURMEnvironment
 from fulmen.storage.run_records import whole_path
@@ -52,16 +55,20 @@ def handling_signals(trainer: Trainer) -> Iterator[Signals]:
             context.stops_now = True
             _note(trainer, [flags[number]])
 
-    def save_and_exit(frames: list[Any]) -> NoReturn:
+    def take_over(frames: list[Any]) -> None:
         try:
+            if (device := trainer.strategy.root_device).type == "cuda":
+                torch.cuda.set_device(device)  # each thread has its own
             _save_cut_off(trainer, frames)
+        except Exception:
+            log.exception("The run could not be saved while its data stalls.")
+        if signals.received != signal.SIGINT:  # that one must not end a notebook's kernel
             context.run.end(trainer, SIGTERMException())
-        finally:
-            os._exit(128 + (signals.received or signal.SIGTERM))
+            for child in multiprocessing.active_children():
+                child.kill()
+            os._exit(128 + signal.SIGTERM)
 
-    signals = Signals(
-        flags, note, save_and_exit, is_forwarded=getattr(trainer.strategy.launcher, "returns_results", False)
-    )
+    signals = Signals(flags, note, take_over, is_forwarded=getattr(trainer.strategy.launcher, "returns_results", False))
     try:
         with signals:
             yield signals
@@ -192,7 +199,8 @@ def _save_and_requeue(trainer: Trainer, together: bool) -> None:
 def _save_last(trainer: Trainer, occasion: str, together: bool) -> None:
     savers = savers_of(trainer)
     saver = next((it for it in savers if it.save_last and not it.save_weights_only), savers[0])
-    if (path := saver._claim_last_path(trainer, together)) is None:
+    metrics = saver._monitor_candidates(trainer) if together else {}
+    if (path := saver._claim_last_path(trainer, metrics, together)) is None:
         return
     if not saver.save_last:
         trainer.fit_loop.context.run.record.spare = whole_path(path)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import os
 import random
 import shutil
@@ -220,6 +221,75 @@ def test_settings_that_are_changed_in_order_to_resume_do_not_make_another_run(ca
     STEPS.clear()
     fit(model=lambda: Model(resume="last", epochs=4, num_workers=2), max_epochs=4, callbacks=saving())
     assert list(range(6, 16)) == STEPS
+
+
+def test_the_same_trainer_is_extended_from_its_last_checkpoint():
+    trainer = L.Trainer(max_epochs=1, callbacks=saving(None), **QUIET)
+    trainer.fit(Model(), loader())
+    first, trainer.fit_loop.max_epochs = trainer.run_id, 2
+    trainer.fit(Model(), loader(), ckpt_path="last")
+    assert (trainer.run_id, Path(trainer.ckpt_path).name, STEPS) == (first, "last.ckpt", list(range(8)))
+
+
+@slow
+def test_a_sweep_over_a_rate_that_is_no_hyperparameter_is_kept_apart():
+    class Unsaved(Model):
+        def __init__(self, rate):
+            super().__init__()
+            self.hparams.clear()
+            self.rate = rate
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), self.rate)
+
+    def start(rate, **how):
+        return job(lambda: fit(model=lambda: Unsaved(rate), logger=True), argv=[f"--rate={rate}"], **how)
+
+    start(0.1, at={5: KILL})
+    assert (start(0.2).steps[0], start(0.1).steps[0]) == (0, 4)
+
+
+def test_a_batch_that_is_fetched_again_for_a_hook_is_not_trained_again_at_another_batch_size():
+    seen = []
+
+    class Noting(Model):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            seen.extend(batch[:, 0].tolist())
+            return loss
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            assert len(batch)
+
+    crashed(2, model=Noting, max_epochs=1, callbacks=saving())
+    with pytest.warns(UserWarning, match="batch size has changed from 4 to 3"):
+        fit(torch.utils.data.DataLoader(Rows(), 3, shuffle=True), Noting, max_epochs=1, callbacks=saving())
+    assert sorted(seen) == sorted(Rows().rows[:, 0].tolist())
+
+
+def test_any_object_can_be_a_hyperparameter():
+    class Space:
+        shape = ()
+
+    class LayerConfig:
+        def __init__(self, width):
+            self.width = width
+
+    odd = {"space": Space(), "nan": math.nan, "set": {2, 1}, "act": functools.partial(max, key=abs), 3: torch.ones(2)}
+    fit(model=lambda: Model(odd=odd, config=LayerConfig(3)), logger=CSVLogger("."), enable_checkpointing=False)
+    hparams = records()[0].hparams
+    assert (hparams["config"], hparams["odd"]["set"], hparams["odd"]["3"]) == ({"width": 3}, [1, 2], "Tensor")
+
+
+def test_the_recipe_for_a_checkpoint_of_weights_only():
+    trained = fit(callbacks=saving(save_weights_only=True))
+    with pytest.raises(KeyError, match=r"restore=\['weights'\]"):
+        fit(ckpt_path="models/last.ckpt")
+    model = Model()
+    L.Trainer(max_epochs=0, logger=False, **QUIET).fit(
+        model, loader(), ckpt_path="models/last.ckpt", restore=["weights"]
+    )
+    assert weights(model) == trained
 
 
 def test_a_branch_from_another_runs_file_leaves_that_runs_files():

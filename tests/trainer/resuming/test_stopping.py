@@ -83,6 +83,25 @@ def test_sigterm_saves_while_the_data_stalls(wait, steps, wait_for):
     assert "Warning" not in again.said
 
 
+def test_ctrl_c_in_a_stall_inside_c_saves_and_leaves_the_process_alive(wait_for):
+    def long_call():
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})  # so that the call is not cut short
+        try:
+            ctypes.CDLL(None).sleep(4)
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+
+    def notebook():
+        with pytest.raises(SystemExit):
+            fit(loader(Stalling(long_call, 6)))
+        return saved_step()
+
+    stalled = Job(notebook)
+    wait_for(Path("stalled").exists)
+    os.kill(stalled.process.pid, signal.SIGINT)
+    assert stalled.wait().result == 6
+
+
 def test_sigterm_saves_while_a_worker_stalls(wait_for):
     assert stopped_while_stalled(lambda: fit(loader(Stalling(in_c, loads=8), num_workers=1)), wait_for).status == 143
     again = job(lambda: fit(loader(Stalling(), num_workers=1)))

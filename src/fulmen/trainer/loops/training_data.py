@@ -163,12 +163,13 @@ class TrainingData:
         self.loaded_at, self.pass_is_fresh = state["loaded_at"], state["pass_is_fresh"]
         feed.keeps_marks = self._may_refetch()
         within_pass = mid_epoch or self.pass_is_fresh
-        feed.seek([rank["feed"] for rank in ranks], strategy.global_rank, strategy.world_size, within_pass)
+        feeds = [rank["feed"] for rank in ranks]
+        feed.seek(feeds, strategy.global_rank, strategy.world_size, within_pass, state["refetch"])
         refetched = next(feed, None) if state["refetch"] else None
         feed.end_seek()
         if mid_epoch and feed.length != feed._full_length:
             self._set_length(shortest_length(self.context, feed.length))
-        if mid_epoch and feed.done and not state["refetch"] and len(ranks) != strategy.world_size:
+        if mid_epoch and feed.done and (len(ranks) != strategy.world_size or feed.length != feed._full_length):
             self.context.progress.is_last_batch = True
         return refetched, feed.inexact
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import os
 import secrets
@@ -58,20 +59,18 @@ class CurrentRun:
         if not self._keeps_record:
             return
         record.folders = [whole_path(saver.dirpath) for saver in savers_of(trainer) if saver.dirpath]
-        self._clear_leftovers()
+        self._clear_leftovers(record.attempts[: -1 if record.current_status() == run_records.RUNNING else None])
         process = {"host": processes.host(), "pid": os.getpid(), "birth": processes.birth(os.getpid())}
         record.attempts.append({**process, "time": time.time(), "step": trainer.global_step, "log_dir": logs})
         record.identity, record.status, record.error = dataclasses.asdict(self.identity), run_records.RUNNING, ""
         self._write(trainer)
         threading.Thread(target=self._beat, args=(trainer, self._over), name="fulmen-record", daemon=True).start()
 
-    def _clear_leftovers(self) -> None:
-        """The process that this one takes over from may have died on another host, in the middle of a save."""
-        for attempt in self.record.attempts[-1:]:
-            is_over = self.record.current_status() != run_records.RUNNING
-            for folder in self.record.folders if is_over and attempt["host"] != processes.host() else ():
-                with contextlib.suppress(OSError):
-                    files.clear_temporaries(folder, attempt["host"], attempt["pid"])
+    def _clear_leftovers(self, attempts: list[dict[str, Any]]) -> None:
+        """An earlier start may have died during a save, on another host or with a pid that is in use again."""
+        for attempt, folder in itertools.product(attempts[-2:], self.record.folders):
+            with contextlib.suppress(OSError):
+                files.clear_temporaries(folder, attempt["host"], attempt["pid"])
 
     def _beat(self, trainer: Trainer, over: threading.Event) -> None:
         """Other hosts can tell a living run from a dead one only by the age of its record."""
@@ -114,6 +113,7 @@ class CurrentRun:
             return
         if error is None:
             record.status = run_records.FINISHED
+            self._clear_leftovers(record.attempts[:-1])
         elif isinstance(error, (KeyboardInterrupt, SystemExit)):
             record.status = run_records.INTERRUPTED
         else:

@@ -16,6 +16,7 @@ import weakref
 import zlib
 from argparse import Namespace
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -36,7 +37,9 @@ _ABOUT_THE_JOB = re.compile(
     r"|num_nodes|.*workers|(out|output|save|logs?|default_root|work|results?|run|exp)_?(dir|path|folder)",
     re.IGNORECASE,
 )
-_ABOUT_LOADING = re.compile(r"batch|pin_|prefetch|dir$|path$|root$", re.IGNORECASE)
+_ABOUT_LOADING = re.compile(r"batch|pin_|prefetch", re.IGNORECASE)
+_CHOOSES_DATA = re.compile(r"fold|seed|split", re.IGNORECASE)
+_HOLDS_SETTINGS = re.compile(r"Config|Cfg|Args|Arguments|Params|Settings")  # in the name of a class
 _ASKS_TO_RESUME = re.compile(r"resume|ckpt|checkpoint|^last$")
 _MOST_ITEMS, _MOST_LEVELS, _MOST_CHARACTERS = 200, 6, 200
 _MISSING = "(none)"
@@ -52,7 +55,7 @@ class Identity:
     filenames: list[str] = dataclasses.field(default_factory=list)  # that the user chose for checkpoints
     fit: int = 0  # how many other runs of this module, in this place, the program had begun before
     seed: int | None = None
-    data: dict[str, int] = dataclasses.field(default_factory=dict)  # checksums of what could be seen of the data
+    data: dict[str, int] = dataclasses.field(default_factory=dict)  # checksums of what shows of the data and arguments
     command: int = 0  # a checksum
     program: str = ""  # random, and the same for all fits of one start of a program
 
@@ -102,9 +105,16 @@ def _checksum(value: Any) -> int:
 
 def plain(value: Any, level: int = 0) -> Any:
     """A value as short JSON that is the same in every process. So an unknown object is only its class's name."""
+    try:
+        return _plain(value, level)
+    except Exception:  # a hyperparameter can be anything, such as a closed file that is also a mapping
+        return type(value).__qualname__
+
+
+def _plain(value: Any, level: int) -> Any:
     if type(value).__module__.startswith("omegaconf."):
         value = _from_config(value)
-    value = to_python(value) if getattr(value, "shape", None) == () and not getattr(value, "is_meta", False) else value
+    value = to_python(value)
     if isinstance(value, enum.Enum):
         return value.name
     if isinstance(value, (str, os.PathLike, range, torch.dtype)):
@@ -116,8 +126,8 @@ def plain(value: Any, level: int = 0) -> Any:
         return value if type(value) in (bool, type(None)) else int(value)  # type: ignore[arg-type]
     if isinstance(value, functools.partial):
         value = {"function": value.func, **value.keywords}
-    elif isinstance(value, Namespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
-        value = getattr(value, "__dict__", value)
+    elif not isinstance(value, (type, Mapping, tuple)) and _holds_settings(value):
+        value = {name: item for name, item in vars(value).items() if not name.startswith("_")}
     if not isinstance(value, (Mapping, list, tuple, set, frozenset)) or level == _MOST_LEVELS:
         return value.__qualname__ if inspect.isroutine(value) or inspect.isclass(value) else type(value).__qualname__
     if len(value) > _MOST_ITEMS and level:
@@ -126,6 +136,11 @@ def plain(value: Any, level: int = 0) -> Any:
         return {str(plain(key, level + 1)): plain(item, level + 1) for key, item in value.items()}
     items = [plain(item, level + 1) for item in value]
     return sorted(items, key=str) if isinstance(value, (set, frozenset)) else items
+
+
+def _holds_settings(value: Any) -> bool:
+    is_record = isinstance(value, (Namespace, SimpleNamespace)) or dataclasses.is_dataclass(value)
+    return is_record or _HOLDS_SETTINGS.search(type(value).__name__) is not None
 
 
 def _from_config(config: Any) -> Any:
@@ -143,14 +158,31 @@ def shapes_of(module: torch.nn.Module) -> int | None:
     return _checksum(sorted(tuple(parameter.shape) for parameter in parameters)) if is_built else None
 
 
+def _arguments_of(owner: Any) -> dict[str, Any]:
+    """The arguments of its constructor that an object keeps under their own names."""
+    kept = getattr(owner, "__dict__", {})
+    return {name: kept[name] for name in inspect.signature(type(owner).__init__).parameters if name in kept}
+
+
+def _unsaved_settings(module: Any) -> dict[str, int]:
+    """Many modules never call `save_hyperparameters`. Their rates and the like still show in their attributes."""
+    arguments = _arguments_of(module).items()
+    chosen = {
+        name: it for name, it in arguments if type(it) is float or (type(it) is int and _CHOOSES_DATA.search(name))
+    }
+    return {f"module.{name}": _checksum(value) for name, value in chosen.items()}
+
+
 def _data_of(source: Any) -> dict[str, int]:
     """What tells one fold from another, as far as that can be seen without running the user's code."""
     if isinstance(source, torch.nn.Module):
         return {}
     if hasattr(source, "train_dataloader"):
-        given = {name: vars(source).get(name) for name in inspect.signature(type(source).__init__).parameters}
-        settings = _settings({**plain(given), **plain(getattr(source, "hparams", {}))})
-        return {key: _checksum(it) for key, it in settings.items() if it is not None and not _ABOUT_LOADING.search(key)}
+        hparams = plain(getattr(source, "hparams", {}))
+        settings = _settings(plain(_arguments_of(source)) | (hparams if isinstance(hparams, dict) else {}))
+        # Of a path only the last part counts, since the same data is often unpacked to another place for each job.
+        names = {key: os.path.basename(str(it).rstrip("/")) for key, it in settings.items() if it is not None}
+        return {key: _checksum(name) for key, name in names.items() if not _ABOUT_LOADING.search(key)}
     if not isinstance(source, DataLoader):
         return {}
     dataset: Any = source.dataset
@@ -181,12 +213,13 @@ def identify(trainer: Trainer) -> Identity:
     module, seed = trainer.lightning_module, torch.initial_seed()
     words = [os.path.basename(sys.argv[0]), *sys.argv[1:], os.environ.get("SLURM_ARRAY_TASK_ID", "")]
     hparams = plain(module.hparams)
+    source = trainer.fit_loop.data.source.instance if trainer.state.fn == "fit" else trainer.datamodule
     return Identity(
         module=type(module).__qualname__,
         hparams=hparams if isinstance(hparams, dict) else {},
         filenames=[str(saver.filename) for saver in savers_of(trainer) if saver.filename],
         seed=seed if seed < 2**32 else None,  # one that nobody chose has more bits
-        data=_data_of(trainer.fit_loop.data.source.instance if trainer.state.fn == "fit" else trainer.datamodule),
+        data=_data_of(source) | _unsaved_settings(module),
         command=_checksum([word for word in words if not _ASKS_TO_RESUME.search(word)]),
         program=_PROGRAMS.setdefault(os.getpid(), secrets.token_hex(4)),
     )
@@ -198,6 +231,7 @@ class Fit:
 
     identity: Identity
     module: weakref.ref[Any]
+    logger: weakref.ref[Any] | None
     first_weights: int
     limits: tuple[Any, ...]
     is_finished: bool = False
@@ -208,7 +242,8 @@ class Fit:
         if not self.is_finished:
             # Made-up data comes out differently each time that it is made without a seed.
             other_data = old.has_other_data(identity, but="(values)" if identity.seed is None else "")
-            return not (other_data or old.has_other_seed(identity))
+            return self.module() is new.module() or not (other_data or old.has_other_seed(identity))
+        shares_folder = shares_folder or (self.logger is not None and self.logger() is (new.logger and new.logger()))
         if not shares_folder or self.limits != new.limits:
             return shares_folder
         starts_alike = identity.seed is None or self.first_weights == new.first_weights or self.module() is new.module()
@@ -226,11 +261,12 @@ def count_fit(trainer: Trainer, identity: Identity, resumes: bool, continues: Id
     place = [whole_path(trainer.default_root_dir), given, [getattr(it, "_name", "") for it in trainer.loggers[:1]]]
     earlier = _FITS.setdefault(ascii([identity.module, _settings(identity.hparams), identity.filenames, place]), [])
     weights = digest([parameter.data for parameter in module.parameters() if type(parameter) is torch.nn.Parameter])
-    fit = Fit(identity, weakref.ref(module), weights, (trainer.max_epochs, trainer.fit_loop.max_steps))
-    shares_folder = bool(given) or not picks_new_folder(trainer)
+    logger = None if trainer.logger is None else weakref.ref(trainer.logger)
+    fit = Fit(identity, weakref.ref(module), logger, weights, (trainer.max_epochs, trainer.fit_loop.max_steps))
+    shares_folder = any(saver.dirpath for saver in savers) or not picks_new_folder(trainer)
     same = [it for it in earlier if it.goes_on_in(fit, shares_folder)] if resumes else []
-    is_alike = lambda it: not (it.identity.has_other_data(identity) or it.identity.has_other_seed(identity))  # noqa: E731
-    before = continues or (max(reversed(same), key=is_alike).identity if same else None)
+    alike = [it for it in same if not (it.identity.has_other_data(identity) or it.identity.has_other_seed(identity))]
+    before = continues or next((it.identity for it in reversed(alike or same)), None)
     identity.fit = len(earlier) if before is None else min(before.fit, len(earlier))
     if not trainer.fast_dev_run:
         earlier[identity.fit : identity.fit + 1] = [fit]

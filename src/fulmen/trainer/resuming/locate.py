@@ -129,7 +129,7 @@ def load(trainer: Trainer, ckpt_path: Any, weights_only: bool | None, identity: 
     choice = _choose(trainer, ckpt_path, identity)
     damage: list[DamagedCheckpointError] = []
     for path in choice.paths:
-        if files.is_local(path) and not files.exists(path):
+        if files.is_local(path) and not stamps.is_there(path):
             if trainer.node_rank > 0 and path != ckpt_path:  # rank 0 has found it, on another machine
                 raise FileNotFoundError(
                     f"Rank 0 resumes from {path}, which node {trainer.node_rank} cannot see. Keep checkpoints on "

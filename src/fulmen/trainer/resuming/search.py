@@ -140,7 +140,7 @@ class Search:
 
     def _confirm(self, run: Found) -> None:
         """Drop the files that are gone or are now another run's, and add those that the record does not list."""
-        run.checkpoints = {path: it for path, it in run.checkpoints.items() if files.exists(path)}
+        run.checkpoints = {path: it for path, it in run.checkpoints.items() if stamps.is_there(path)}
         for path in run.furthest(self.fitting)[:_STAMPS_CHECKED]:
             if "id" not in run.checkpoints[path]:
                 self._read(path, is_here=False)

@@ -1,6 +1,7 @@
 """Receiving the signals that ask a fit to stop, and clearing the way for its last save."""
 
 import contextlib
+import math
 import os
 import select
 import signal
@@ -64,6 +65,7 @@ class Signals:
         self._ctrl_c_at: float | None = None
         self._stalled: FrameType | None = None
         self._is_nudged = self._is_taken_over = self._guards_output = False
+        self._has_saved = threading.Event()
         self._over, self._undo, self._wake = threading.Event(), contextlib.ExitStack(), -1
 
     def __enter__(self) -> "Signals":
@@ -93,7 +95,10 @@ class Signals:
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self._is_taken_over:
-            threading.Event().wait()  # for the other thread, which is saving and will end the process
+            self._is_taken_over = False
+            self._ctrl_c_at = -math.inf  # so another Ctrl-C does not wait
+            self._has_saved.wait()  # after any signal but Ctrl-C, the other thread ends the process
+            raise KeyboardInterrupt
         is_first = self.received is None
         if self._is_nudged and not is_first:
             self._is_nudged = False
@@ -189,7 +194,10 @@ class Signals:
             elif time.monotonic() - since > 1.5 * STALL_SECONDS and self.is_training:
                 self._is_taken_over, self.received = True, self.received or number
                 signal.pthread_kill(main, number)  # so that it stops in the handler, should the loader return after all
+                self._stalled, self._is_nudged = None, False
                 self.take_over(frames)
+                self._has_saved.set()
+                self._over.wait()
             elif time.monotonic() - since > STALL_SECONDS and self._stalled is not fetch and self.is_training:
                 self._stalled, self._is_nudged = fetch, True
                 signal.pthread_kill(main, number)
