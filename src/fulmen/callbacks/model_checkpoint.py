@@ -122,6 +122,8 @@ class ModelCheckpoint(CheckpointFiles, Checkpoint):
         self._written = {}
         if self.dirpath is None:
             self.dirpath, self._folder_is_derived = trainer.strategy.broadcast(_default_folder(trainer)), True
+        else:  # ranks with different working folders or clocks would disagree about which files are ours to remove
+            self.dirpath = trainer.strategy.broadcast(self.dirpath)
         if self.save_last == "link" and not files.is_local(self.dirpath):
             raise ValueError(f"save_last='link' needs a local folder, not {self.dirpath}. Use save_last=True.")
 
