@@ -8,7 +8,6 @@ from typing import Any
 
 from fulmen.data.combined import CombinedLoader, CombinedPass
 from fulmen.data.samplers import epoch_samplers
-from fulmen.data.side_stream import SideStreamCopy
 from fulmen.data.stream import Stream, begin_pass, is_stateful
 from fulmen.utilities.seed import rng_state, set_rng_state
 
@@ -22,7 +21,7 @@ class Feed:
         self.combined = combined
         self.length = self._full_length = min(combined._length(), limit)
         self.looks_ahead = self.length == math.inf if looks_ahead is None else looks_ahead
-        self.copy_ahead: SideStreamCopy | None = None
+        self.copy_ahead: Any = None  # a `SideStreamCopy`, if the next batch is to be copied during a step
         self.streams: list[Stream] = []  # for the loaders whose passes are recorded
         self.fetched = 0
         self.done = False

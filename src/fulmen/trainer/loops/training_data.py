@@ -9,12 +9,12 @@ from typing import Any
 from fulmen.callbacks import Checkpoint
 from fulmen.data.combined import CombinedLoader
 from fulmen.data.feed import Item, ResumableFeed
-from fulmen.data.side_stream import SideStreamCopy
 from fulmen.data.stream import carried_over
 from fulmen.trainer.context import RunContext
 from fulmen.trainer.loops.alignment import shortest_length
 from fulmen.trainer.loops.sources import DataSource, LoadedAt, wants_iterator
 from fulmen.trainer.profiling import time_fetches
+from fulmen.trainer.step.side_stream import SideStreamCopy
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.overrides import is_overridden, may_use_batch
 from fulmen.utilities.seed import rng_state
