@@ -353,6 +353,11 @@ def make_data(plan, trace):
     return {"train_dataloaders": train_data(plan["data"]), "val_dataloaders": plan["val"] and val_data(plan["val"])}
 
 
+def loop_record(trainer, plan):
+    """`fit_loop.state_dict()`, where every batch is an ordinary one."""
+    return trainer.fit_loop.state_dict() if plan["style"] in ("auto", "manual") and plan["event"] is None else None
+
+
 def run(seed, folder, kept):
     plan, flags = draw(seed)
     trace = Trace()
@@ -366,8 +371,12 @@ def run(seed, folder, kept):
         def log_metrics(self, metrics, step=None):
             trace.rows.append({"@": step, **numbers(metrics)})
 
+    class Logging(pl.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            self.log("from_callback", float(trainer.global_step))
+
     def make_trainer(**more):
-        callbacks = [pl.callbacks.ModelCheckpoint(folder, **plan["saver"])]
+        callbacks = [pl.callbacks.ModelCheckpoint(folder, **plan["saver"]), *[Logging()] * (seed % 3 == 0)]
         callbacks += [pl.callbacks.EarlyStopping("m", 0.3, patience=1, mode="max", strict=False)] * plan["early_stop"]
         quiet = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
         return pl.Trainer(logger=Rows(), callbacks=callbacks, default_root_dir=folder, **quiet, **flags | more)
@@ -379,6 +388,9 @@ def run(seed, folder, kept):
             "lr": [optimizer.param_groups[0]["lr"] for optimizer in trainer.optimizers],
             "logged": numbers(trainer.logged_metrics),
             "files": sorted(os.listdir(folder)),
+            "loops": loop_record(trainer, plan),
+            "callbacks": [type(it).__name__ for it in trainer.callbacks],
+            "batches": [trainer.num_training_batches, trainer.num_val_batches],
             "weights": hashlib.sha256(weights).hexdigest()[:16],
         }
 

@@ -32,11 +32,11 @@ class RunningLoss:
     def __init__(self, window_length: int = 20) -> None:
         self.memory: deque[Tensor] = deque(maxlen=window_length)
 
-    def append(self, loss: Tensor) -> None:
-        self.memory.append(loss)
+    def append(self, x: Tensor) -> None:
+        self.memory.append(x)
 
-    def reset(self) -> None:
-        self.memory.clear()
+    def reset(self, window_length: int | None = None) -> None:
+        self.memory = deque(maxlen=window_length or self.memory.maxlen)
 
     def last(self) -> Tensor | None:
         return self.memory[-1].float() if self.memory else None

@@ -1,5 +1,6 @@
 """Helpers for data that a loop of one's own may use."""
 
+from fulmen.trainer.loops.base import view_of
 import itertools
 import math
 from collections import deque
@@ -25,6 +26,10 @@ class DataFetcher:
         self.dataloader: Any = None
         self.dataloader_iter: Any = None
         self.reset()
+
+    def __init_subclass__(cls) -> None:
+        for name in {"fetching_function", "prefetching", "on_fetch_start", "on_fetch_end"} & set(vars(cls)):
+            raise TypeError(f"fulmen would never call {cls.__name__}.{name}. Override `__next__`.")
 
     def setup(self, dataloader: Iterable[Any], batch_to_device: Callable[[Any], Any] | None = None) -> None:
         self.dataloader, self.batch_to_device = dataloader, batch_to_device
@@ -118,8 +123,7 @@ class IndexBatchSamplerWrapper:
         self._sampler = sampler
         self.seen_batch_indices: list[list[int]] = []
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_sampler"), name)
+    sampler, batch_size, drop_last = (view_of(f"_sampler.{name}") for name in ("sampler", "batch_size", "drop_last"))
 
     def __len__(self) -> int:
         return len(self._sampler)
