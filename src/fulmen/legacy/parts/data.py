@@ -1,6 +1,5 @@
 """Helpers for data that a loop of one's own may use."""
 
-from fulmen.trainer.loops.base import view_of
 import itertools
 import math
 from collections import deque
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from fulmen.data.combined import CombinedLoader
 from fulmen.data.sizes import sized_len
+from fulmen.trainer.loops.base import view_of
 from fulmen.utilities.exceptions import check_choice
 
 
