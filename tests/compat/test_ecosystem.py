@@ -104,3 +104,10 @@ def test_a_collective_has_a_group_of_its_own(on_ranks):
         return int(total), chosen
 
     assert on_ranks(share) == [(2, [1])] * 2
+
+
+def test_the_cli_builds_a_default_callback_from_its_description(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["train.py"])
+    one = {"class_path": "fulmen.callbacks.EarlyStopping", "init_args": {"monitor": "error"}}
+    cli = L.cli.LightningCLI(Small, trainer_defaults={"callbacks": one}, run=False)
+    assert cli.trainer.early_stopping_callback.monitor == "error"

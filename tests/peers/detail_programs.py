@@ -776,14 +776,11 @@ def classes_on_the_command_line():
     given = command_line(
         "--trainer.callbacks=DeviceStatsMonitor", "--trainer.logger=CSVLogger", "--trainer.logger.save_dir=x", run=False
     )
-    one = {"class_path": "pytorch_lightning.callbacks.EarlyStopping", "init_args": {"monitor": "a"}}
-    default = command_line(trainer_defaults={"callbacks": callbacks.EarlyStopping("a") if OLD else one}, run=False)
-    built = [it for it in default.trainer.callbacks if getattr(it, "monitor", None) == "a"]
     with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
         command_line("fit", "--print_config")
     return (
         [ran.trainer.global_step, given.trainer.logger.save_dir, printed.getvalue().splitlines()[0]],
-        ["DeviceStatsMonitor" in callback_names(given), len(built)],
+        "DeviceStatsMonitor" in callback_names(given),
         OLD and command_line("tune").subcommand,
     )
 

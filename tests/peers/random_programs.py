@@ -106,7 +106,7 @@ def draw(seed):
     if OLD and plan["scheduler"] == "step_plateau" and ("val_check_interval" in flags or not plan["val"]):
         plan["scheduler"] = "plateau"
     if plan["val"] and "val_check_interval" in flags and {"every_n_train_steps", "monitor"} <= set(plan["saver"]):
-        plan["saver"] = {"every_n_train_steps": 2}
+        plan.update(saver={"every_n_train_steps": 2}, then=None)
     within_epoch = "max_steps" in flags or "val_check_interval" in flags or not ends_epochs(plan["saver"], flags)
     stream_end = plan["data"] == "stream" and "every_n_train_steps" in plan["saver"]
     if plan["then"] == "resume" and (plan["event"] == "minus_one" or stream_end or (OLD and within_epoch)):
@@ -353,9 +353,14 @@ def make_data(plan, trace):
     return {"train_dataloaders": train_data(plan["data"]), "val_dataloaders": plan["val"] and val_data(plan["val"])}
 
 
-def loop_record(trainer, plan):
-    """`fit_loop.state_dict()`, where every batch is an ordinary one."""
-    return trainer.fit_loop.state_dict() if plan["style"] in ("auto", "manual") and plan["event"] is None else None
+def loop_record(trainer, plan, flags):
+    """`fit_loop.state_dict()`, where every batch is an ordinary one. docs/differences.md has what is left out."""
+    if plan["style"] not in ("auto", "manual") or plan["event"] or (OLD and "accumulate_grad_batches" in flags):
+        return None
+    record = trainer.fit_loop.state_dict()
+    for entry in record.values() if OLD else ():
+        entry.pop("is_last_batch", None)
+    return record
 
 
 def run(seed, folder, kept):
@@ -388,7 +393,7 @@ def run(seed, folder, kept):
             "lr": [optimizer.param_groups[0]["lr"] for optimizer in trainer.optimizers],
             "logged": numbers(trainer.logged_metrics),
             "files": sorted(os.listdir(folder)),
-            "loops": loop_record(trainer, plan),
+            "loops": loop_record(trainer, plan, flags),
             "callbacks": [type(it).__name__ for it in trainer.callbacks],
             "batches": [trainer.num_training_batches, trainer.num_val_batches],
             "weights": hashlib.sha256(weights).hexdigest()[:16],

@@ -64,7 +64,7 @@ def fit_state(fit_loop: Any) -> dict[str, Any]:
     is_automatic = getattr(context.strategy.lightning_module, "automatic_optimization", True)
     own_states = fit_loop.data.feed.own_states() if fit_loop.data.feed is not None and not nested else []
     position = {"optimizer_position": epoch_loop.train_step.position} if nested else {}
-    manual_steps = _counts() if is_automatic else step_view(progress, context.tallies).state_dict()
+    manual_steps = _counts() if is_automatic else _counts(progress.global_step, progress.global_step)  # never reset
     return {
         "state_dict": {"combined_loader": own_states} if own_states else {},
         "epoch_loop.state_dict": {"_batches_that_stepped": progress.logger_step},
