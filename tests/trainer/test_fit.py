@@ -128,9 +128,9 @@ def test_a_gradient_scaler_changes_nothing_but_the_range():
 
 def test_manual_optimization_with_a_step_that_fetches():
     def training_step(self, dataloader_iter):
-        batch, _, _ = next(dataloader_iter)
+        batch, _, _ = next(dataloader_iter)  # a step that fetches its batches also moves them
         self.optimizers().zero_grad()
-        self.manual_backward(self.loss(batch))
+        self.manual_backward(self.loss([it.to(self.device) for it in batch]))
         self.optimizers().step()
 
     model = module(training_step=training_step)
