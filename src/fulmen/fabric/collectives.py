@@ -3,11 +3,13 @@
 import datetime
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
 
+Result = TypeVar("Result")
 Self = TypeVar("Self", bound="Collective")
 
 
@@ -195,62 +197,60 @@ class TorchCollective(Collective):
             raise ValueError(f"op={op!r} must be a `ReduceOp` or its name, such as 'sum' or 'max'.")
         return getattr(dist.ReduceOp, op.upper())
 
+    def _fill(self, result: Result, operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Result:
+        """Run an operation on the group, and hand back the argument that it writes to."""
+        operation(*args, **kwargs, group=self.group)
+        return result
+
     def broadcast(self, tensor: Tensor, src: int) -> Tensor:
-        dist.broadcast(tensor, src, group=self.group)
-        return tensor
+        return self._fill(tensor, dist.broadcast, tensor, src)
 
     def all_reduce(self, tensor: Tensor, op: Any = "sum") -> Tensor:
-        dist.all_reduce(tensor, op=self._convert_to_native_op(op), group=self.group)
-        return tensor
+        return self._fill(tensor, dist.all_reduce, tensor, op=self._convert_to_native_op(op))
 
     def reduce(self, tensor: Tensor, dst: int, op: Any = "sum") -> Tensor:
-        dist.reduce(tensor, dst, op=self._convert_to_native_op(op), group=self.group)
-        return tensor
+        return self._fill(tensor, dist.reduce, tensor, dst, op=self._convert_to_native_op(op))
 
     def all_gather(self, tensor_list: list[Tensor], tensor: Tensor) -> list[Any]:
-        dist.all_gather(tensor_list, tensor, group=self.group)
-        return tensor_list
+        return self._fill(tensor_list, dist.all_gather, tensor_list, tensor)
 
     def gather(self, tensor: Tensor, gather_list: list[Tensor], dst: int = 0) -> list[Any]:
-        dist.gather(tensor, gather_list, dst, group=self.group)
-        return gather_list
+        return self._fill(gather_list, dist.gather, tensor, gather_list, dst)
 
     def scatter(self, tensor: Tensor, scatter_list: list[Tensor], src: int = 0) -> Tensor:
-        dist.scatter(tensor, scatter_list, src, group=self.group)
-        return tensor
+        return self._fill(tensor, dist.scatter, tensor, scatter_list, src)
 
     def reduce_scatter(self, output: Tensor, input_list: list[Tensor], op: Any = "sum") -> Tensor:
-        dist.reduce_scatter(output, input_list, op=self._convert_to_native_op(op), group=self.group)
-        return output
+        return self._fill(output, dist.reduce_scatter, output, input_list, op=self._convert_to_native_op(op))
 
     def all_to_all(self, output_tensor_list: list[Tensor], input_tensor_list: list[Tensor]) -> list[Any]:
-        dist.all_to_all(output_tensor_list, input_tensor_list, group=self.group)
-        return output_tensor_list
+        return self._fill(output_tensor_list, dist.all_to_all, output_tensor_list, input_tensor_list)
 
     def send(self, tensor: Tensor, dst: int, tag: int = 0) -> None:
         dist.send(tensor, dst, tag=tag, group=self.group)
 
     def recv(self, tensor: Tensor, src: int | None = None, tag: int = 0) -> Tensor:
-        dist.recv(tensor, src, tag=tag, group=self.group)
-        return tensor
+        return self._fill(tensor, dist.recv, tensor, src, tag=tag)
 
     def all_gather_object(self, object_list: list[Any], obj: Any) -> list[Any]:
-        dist.all_gather_object(object_list, obj, group=self.group)
-        return object_list
+        return self._fill(object_list, dist.all_gather_object, object_list, obj)
 
     def broadcast_object_list(self, object_list: list[Any], src: int, device: Any = None) -> list[Any]:
-        dist.broadcast_object_list(object_list, src, device=device, group=self.group)
-        return object_list
+        return self._fill(object_list, dist.broadcast_object_list, object_list, src, device=device)
 
     def gather_object(self, obj: Any, object_gather_list: list[Any], dst: int = 0) -> list[Any]:
-        dist.gather_object(obj, object_gather_list, dst, group=self.group)
-        return object_gather_list
+        return self._fill(object_gather_list, dist.gather_object, obj, object_gather_list, dst)
 
     def scatter_object_list(
         self, scatter_object_output_list: list[Any], scatter_object_input_list: list[Any], src: int = 0
     ) -> list[Any]:
-        dist.scatter_object_list(scatter_object_output_list, scatter_object_input_list, src, group=self.group)
-        return scatter_object_output_list
+        return self._fill(
+            scatter_object_output_list,
+            dist.scatter_object_list,
+            scatter_object_output_list,
+            scatter_object_input_list,
+            src,
+        )
 
     def monitored_barrier(self, timeout: datetime.timedelta | None = None, wait_all_ranks: bool = False) -> None:
         dist.monitored_barrier(timeout=timeout, wait_all_ranks=wait_all_ranks, group=self.group)
