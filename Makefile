@@ -10,7 +10,7 @@ PYTEST = -m pytest $(PARALLEL) $(PYTEST_ARGS)
 # Tests start many processes, and without cached bytecode each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick lint format test-peers test-integrations test-large test-large-quick test-clients test-xla bench clean
+.PHONY: demo test test-quick lint format test-peers test-integrations test-large test-large-quick test-browser test-clients test-xla bench clean
 .PHONY: test-cuda test-gpu test-gpu-cuda test-gpu-core test-gpu-ranks bench-gpu
 
 demo: .venv/demo.stamp
@@ -45,6 +45,10 @@ test-large: .venv-large/large.stamp
 
 test-large-quick: .venv-large/large.stamp
 	.venv-large/bin/python $(PYTEST) tests/large -m "not thorough"
+
+# Needs `chromium` on the PATH.
+test-browser: .venv-browser/browser.stamp
+	.venv-browser/bin/python -m pytest tests/browser $(PYTEST_ARGS)
 
 test-clients: .venv-clients/clients.stamp .venv-vision/vision.stamp
 	FULMEN_CLIENTS_19=$(CURDIR)/.venv-clients/lightning-1.9 FULMEN_CLIENTS_VISION=$(CURDIR)/.venv-vision/bin/python \

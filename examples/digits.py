@@ -5,6 +5,9 @@
 Checkpoints and logs go to lightning_logs/.
 """
 
+import sys
+from pathlib import Path
+
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
@@ -70,6 +73,7 @@ def main():
     (scores,) = trainer.test(model, DataLoader(test, batch_size=256), verbose=False)
     print(f"Best checkpoint: {best.best_model_path}")
     print(f"Test accuracy: {scores['test_accuracy']:.1%} on {len(test)} unseen digits")
+    print(f"See the run with `{Path(sys.executable).with_name('fulmen')} runs`, or its curves with `fulmen report`.")
 
 
 if __name__ == "__main__":

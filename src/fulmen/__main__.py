@@ -9,6 +9,10 @@ commands:
   run      run a Python program, with Lightning's packages resolving to fulmen
   inspect  show what a checkpoint holds, without running code from it
   export   write a checkpoint's weights as a safetensors file
+  runs     list the runs below a folder
+  report   write a web page that compares runs
+  diff     show where two checkpoints differ
+  verify   find out whether a program repeats and resumes exactly
   doctor   check that this machine or cluster can train, save and resume
 
 `fulmen COMMAND --help` tells more. `fulmen --version` prints the version."""
@@ -17,7 +21,7 @@ commands:
 def main() -> int:
     """Run the command in `sys.argv`, and return its exit status."""
     command, *arguments = sys.argv[1:] or [""]
-    if command in ("run", "inspect", "export", "doctor"):
+    if command in ("run", "inspect", "export", "doctor", "runs", "report", "diff", "verify"):
         return importlib.import_module(f"fulmen.command.{command}").main(arguments)
     if command in ("-h", "--help", "--version"):
         print(f"fulmen {sys.modules['fulmen'].__version__}" if command == "--version" else USAGE)

@@ -17,6 +17,7 @@ LAYERS = [
     ["compat.__init__", "compat.paths", "compat.finder"],
     ["_torch", "dialect", "_moved"],
     ["utilities", "storage"],
+    ["history"],
     ["runtime"],
     ["accelerators", "plugins", "strategies"],
     ["data", "loggers", "profilers"],

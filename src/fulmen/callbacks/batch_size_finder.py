@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from fulmen.core.callback import Callback
 from fulmen.utilities.exceptions import MisconfigurationException, TunerExit, check_choice
 from fulmen.utilities.memory import garbage_collection_cuda, is_oom_error
-from fulmen.utilities.parsing import lightning_getattr, lightning_hasattr, lightning_setattr
+from fulmen.utilities.parsing import lightning_getattr, lightning_hasattr, set_tuned_value
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ class BatchSizeFinder(Callback):
                 try:
                     size = self.optimal_batch_size = self._search(trainer, run_trial, data)
                 finally:
-                    lightning_setattr(pl_module, self._batch_arg_name, size)
+                    set_tuned_value(pl_module, self._batch_arg_name, size)
             rank_zero_info(f"`{self._batch_arg_name}` is now {size}.")
         if self._early_exit:
             if trainer.state.fn == "fit":  # so that `trainer.train_dataloader` shows the new size
@@ -136,7 +136,7 @@ class BatchSizeFinder(Callback):
         return max(int(fits * (1 - self._margin)), 1) if self._mode == "binsearch" and modern else fits
 
     def _fits(self, trainer: Trainer, run_trial: Callable[[int], None], size: int) -> bool:
-        lightning_setattr(trainer.lightning_module, self._batch_arg_name, size)
+        set_tuned_value(trainer.lightning_module, self._batch_arg_name, size)
         try:
             run_trial(self._steps_per_trial)
             fits = True

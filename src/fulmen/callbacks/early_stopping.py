@@ -122,7 +122,9 @@ class EarlyStopping(Callback):
         if trainer.strategy.reduce_boolean_decision(stop, all=False):
             trainer.should_stop = True
             self.stopped_epoch, self.stopping_reason_message = trainer.current_epoch, message
-        if message and self.verbose and (trainer.is_global_zero or not self.log_rank_zero_only):
+        if stop and message and not self.verbose:
+            rank_zero_info(message)
+        elif message and self.verbose and (trainer.is_global_zero or not self.log_rank_zero_only):
             log.info(rank_prefixed_message(message, trainer.global_rank if trainer.world_size > 1 else None))
 
     def _evaluate_stopping_criteria(self, current: Tensor) -> tuple[bool, str | None]:

@@ -14,7 +14,7 @@ from fulmen.core.schedules import set_rate
 from fulmen.dialect import current_dialect
 from fulmen.utilities.exceptions import MisconfigurationException, MissingAttributeError, TunerExit, check_choice
 from fulmen.utilities.imports import require
-from fulmen.utilities.parsing import lightning_hasattr, lightning_setattr
+from fulmen.utilities.parsing import lightning_hasattr, set_tuned_value
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
 from fulmen.utilities.seed import isolate_rng
 
@@ -37,6 +37,8 @@ class LRFinderResult:
         self.results: dict[str, list[float]] = {"lr": [], "loss": []}
         self._optimal_idx: int | None = None
 
+    _batch_losses: tuple[float, ...] = ()  # before smoothing
+
     def _rate_at(self, step: int) -> float:
         share = (step + 1) / self.num_training if step else 0
         if self.mode == "linear":
@@ -57,7 +59,22 @@ class LRFinderResult:
         along = [rates[index] for index in usable] if current_dialect().loss_slope_per_rate else range(len(usable))
         spacing, curve = torch.tensor(along, dtype=torch.float32), torch.tensor([losses[index] for index in usable])
         self._optimal_idx = usable[int(torch.gradient(curve, spacing=[spacing.to(curve)])[0].argmin())]
+        if self._is_noise(self._optimal_idx):
+            rank_zero_warn(
+                f"The suggested learning rate, {rates[self._optimal_idx]:.2g}, may be noise: the loss falls there by no"
+                " more than it varies between batches. Raise `min_lr`, or choose a rate from `plot()`."
+            )
         return rates[self._optimal_idx]
+
+    def _is_noise(self, index: int) -> bool:
+        """Whether the losses over the next tenfold of rates are within three standard errors of those before."""
+        rates, losses = self.results["lr"], torch.tensor(self._batch_losses)
+        span = max(5, sum(rates[index] < rate <= 10 * rates[index] for rate in rates))
+        before, after = losses[max(index - span, 0) : index + 1], losses[index + 1 : index + 1 + span]
+        if len(losses) != len(rates) or min(len(before), len(after)) < 3:
+            return False
+        error = (before.var() / len(before) + after.var() / len(after)).sqrt()
+        return bool((before.mean() - after.mean()).abs() < 3 * error)
 
     def plot(self, suggest: bool = False, show: bool = False, ax: Any = None) -> Any:
         """A Matplotlib figure of loss against rate; `suggest` marks the suggestion."""
@@ -99,6 +116,7 @@ class _Recorder(Callback):
             self.best = smoothed
         self.found.results["lr"].append(self.rate)
         self.found.results["loss"].append(smoothed)
+        self.found._batch_losses += (math.nan if loss is None else float(loss),)
 
 
 class LearningRateFinder(Callback):
@@ -154,7 +172,7 @@ class LearningRateFinder(Callback):
             attribute = self._attribute(pl_module) if self._update_attr else None
             self.optimal_lr = self._search(trainer)
             if attribute and (rate := self.optimal_lr.suggestion()) is not None:
-                lightning_setattr(pl_module, attribute, rate)
+                set_tuned_value(pl_module, attribute, rate)
                 if trainer.dialect.applies_found_rate:
                     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
                     set_rate(trainer.optimizers[0], schedulers, rate, has_begun=trainer.global_step > 0)

@@ -131,8 +131,10 @@ class TensorBoardLogger(FolderLogger):
         if self._experiment is not None:
             self._experiment.flush()
         path = os.path.join(self.log_dir, self.NAME_HPARAMS_FILE)
-        if files.exists(self.log_dir) and not files.exists(path):
+        # A search by the Tuner leaves an empty file, which must not stand in for the fit's.
+        if files.exists(self.log_dir) and (not files.exists(path) or (self._wrote_no_hparams and self.hparams)):
             save_hparams_to_yaml(path, self.hparams)
+            self._wrote_no_hparams = not self.hparams
 
     @rank_zero_only
     def finalize(self, status: str) -> None:

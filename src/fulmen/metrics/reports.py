@@ -1,5 +1,6 @@
 """Handing logged values to callbacks, the progress bar and the loggers."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from fulmen.metrics.store import MetricStore, put
@@ -37,7 +38,9 @@ class Reports:
                 put(self.for_callbacks, entry, name, value)
             if entry.options.prog_bar:
                 put(self.for_bar, entry, name, value)
-            if entry.options.logger:
+            if entry.options.logger and isinstance(value, Mapping):  # a metric object that computes several numbers
+                row.update({f"{name}/{key}": item for key, item in value.items()})
+            elif entry.options.logger:
                 put(row, entry, name, value)
         self.logged.update(row)
         return row

@@ -1,5 +1,6 @@
 """Linear layers in 4 or 8 bits, on bitsandbytes."""
 
+import functools
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -88,7 +89,9 @@ class BitsandbytesPrecision(Precision):
             new.weight = layers.Params4bit(weight.to(self.dtype), module=new, **options)
             new.support_avx512bf16_for_cpu = False  # or a validation repacks the weight in a form with no backward pass
         new.bias = layer.bias
-        if self.mode != "int8-training":
+        if self.mode == "int8-training":
+            vars(new)["forward"] = functools.partial(_forward_on_rows, new)
+        else:
             new.register_load_state_dict_pre_hook(_load_weight)
         return new.train(layer.training)
 
@@ -103,6 +106,12 @@ class BitsandbytesPrecision(Precision):
 
     def forward_context(self) -> AbstractContextManager:
         return self.tensor_init_context()
+
+
+def _forward_on_rows(layer: Any, inputs: Tensor) -> Tensor:
+    """bitsandbytes can work out the gradient of a weight in 8 bits only from inputs with two dimensions."""
+    layer.state.CB = None  # it keeps its quantised copy while a gradient exists, which here is until after this pass
+    return type(layer).forward(layer, inputs.reshape(-1, inputs.shape[-1])).reshape(*inputs.shape[:-1], -1)
 
 
 def _take_statistics(state: dict[str, Any], prefix: str) -> dict[str, Tensor]:

@@ -13,6 +13,8 @@ from fulmen.metrics.store import MetricStore
 from fulmen.runtime.strategies.base import Strategy
 from fulmen.trainer.progress import HOOK_OF_PHASE, Progress, Tallies
 from fulmen.utilities.apply_func import read_scalars
+from fulmen.utilities.rank_zero import rank_zero_warn
+from fulmen.utilities.warnings import PossibleUserWarning
 
 
 class Settings(Protocol):
@@ -29,6 +31,8 @@ class Settings(Protocol):
     gradient_clip_val: float | None
     limit_train_batches: int | float
     limit_val_batches: Any
+    fast_dev_run: int | bool
+    log_every_n_steps: int
     loggers: list[Any]
     overfit_batches: int | float
     profiler: Any
@@ -55,6 +59,7 @@ class Options:
     activation_checkpointing: Any = None
     shard_iterables: bool = False
     validate_at_end: bool = False
+    on_nonfinite: str = "warn"
     validation_seconds: float | None = None  # `val_check_interval`, if that is a time
     train_loaders_mode: str = "max_size_cycle"
     flags_of_19: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -93,6 +98,12 @@ class RunContext:
         finally:
             self.own_loading[stage] = load
         return True
+
+    def warn_once(self, topic: str, message: str) -> None:
+        """Warn of a likely mistake, unless this Trainer has done so on that topic."""
+        if topic not in self.notices:
+            self.notices.add(topic)
+            rank_zero_warn(message, category=PossibleUserWarning)
 
     def log_to(self, store: MetricStore | None) -> None:
         """Choose where `self.log` puts its values."""

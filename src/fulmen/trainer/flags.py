@@ -173,6 +173,7 @@ def _check_numbers(flags: dict[str, Any]) -> None:
         check_choice(name, flags[name], (True, False))
     if (size := flags["micro_batch_size"]) not in (None, "auto") and (type(size) is not int or size < 1):
         raise MisconfigurationException(f"micro_batch_size={size!r} must be a number of rows, at least 1, or 'auto'.")
+    check_choice("on_nonfinite", flags["on_nonfinite"], ("warn", "skip", "stop"))
     check_policy("activation_checkpointing", flags["activation_checkpointing"])
     if flags["model_registry"]:
         raise MisconfigurationException(

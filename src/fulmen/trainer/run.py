@@ -20,6 +20,8 @@ from fulmen.trainer.checks import check_module, signs_of_19
 from fulmen.trainer.context import RunContext
 from fulmen.trainer.defaults import with_module_callbacks
 from fulmen.trainer.hyperparameters import drop_unpicklable_hyperparameters, log_hyperparameters
+from fulmen.trainer.insight.mistakes import check_spelling
+from fulmen.trainer.insight.notes import note_position
 from fulmen.trainer.profiling import profiled
 from fulmen.trainer.resuming import checkpoints, locate
 from fulmen.trainer.resuming.best import restore_best_weights
@@ -135,6 +137,8 @@ def run(trainer: Trainer, request: Request) -> Any:
             _release(trainer, context)
             _tear_down(trainer, context)
         except BaseException as error:
+            if (loop := trainer._active_loop) is not None:
+                note_position(error, getattr(loop, "epoch_loop", loop) if trainer.training else loop)
             _interrupt(trainer, context, error)
             raise
         trainer.state.status, trainer.state.stage = TrainerStatus.FINISHED, None
@@ -152,6 +156,7 @@ def _set_up(trainer: Trainer, request: Request, stack: contextlib.ExitStack) -> 
     drop_unpicklable_hyperparameters(module)
     trainer.callbacks = with_module_callbacks(trainer.callbacks, hooks.on_module("configure_callbacks"))
     stack.enter_context(lend_logging(module, trainer.callbacks))
+    check_spelling(context, [module, hooks.datamodule, *trainer.callbacks])
     check_module(trainer, stage.value)
     if stage is TrainerFn.FITTING:
         check_combinations(context)

@@ -25,6 +25,7 @@ from fulmen.trainer.borrowed import Members19, OlderMembers, PrivateMembers
 from fulmen.trainer.context import Options, RunContext
 from fulmen.trainer.defaults import make_callbacks, make_loggers
 from fulmen.trainer.flags import LIMITS, resolve_flags, set_torch_switches, with_outside_flags
+from fulmen.trainer.insight.probe import PROBE_VARIABLE, attach_probe
 from fulmen.trainer.loops.evaluation import EvaluationLoop
 from fulmen.trainer.loops.fit import FitLoop
 from fulmen.trainer.loops.nested import run_within_fit
@@ -55,7 +56,8 @@ class Trainer(TrainerProperties, Members19, OlderMembers, PrivateMembers, Argpar
     It takes Lightning's flags, which docs/trainer.md describes, and some of its own. `compile` is True or a dict of
     `torch.compile` options. `pad_evaluation` repeats samples so that all ranks evaluate equally many. With
     `replay_data=False`, resuming does not read through a stream to reach its position. docs/large-models.md describes
-    `weighted_loss`, `micro_batch_size`, `activation_checkpointing`, `shard_iterables` and `validate_at_end`.
+    `weighted_loss`, `micro_batch_size`, `activation_checkpointing`, `shard_iterables` and `validate_at_end`, and
+    docs/diagnosing.md `on_nonfinite`.
     """
 
     # Flags that keep their names as attributes, and may be changed between runs.
@@ -126,6 +128,7 @@ class Trainer(TrainerProperties, Members19, OlderMembers, PrivateMembers, Argpar
         activation_checkpointing: Any = None,
         shard_iterables: bool = False,
         validate_at_end: bool = False,
+        on_nonfinite: Literal["warn", "skip", "stop"] = "warn",
     ) -> None:
         flags = resolve_flags({name: value for name, value in locals().items() if name != "self"})
         vars(self).update({name: flags[name] for name in _PLAIN_FLAGS})
@@ -140,6 +143,7 @@ class Trainer(TrainerProperties, Members19, OlderMembers, PrivateMembers, Argpar
             activation_checkpointing=activation_checkpointing,
             shard_iterables=shard_iterables,
             validate_at_end=validate_at_end,
+            on_nonfinite=on_nonfinite,
             validation_seconds=flags["validation_seconds"],
         )
         runtime = resolve(accelerator, strategy, devices, num_nodes, precision, plugins, sync_batchnorm)
@@ -188,6 +192,8 @@ class Trainer(TrainerProperties, Members19, OlderMembers, PrivateMembers, Argpar
         ckpt_path = self._context.options.flags_of_19.get("resume_from_checkpoint") if ckpt_path is None else ckpt_path
         if restore is not None and ckpt_path is None and self._assigned_ckpt_path is None:
             raise ValueError("`restore` says what to take from a checkpoint, so it needs a `ckpt_path`.")
+        if PROBE_VARIABLE in os.environ:  # the program runs under `fulmen verify`
+            ckpt_path, restore = attach_probe(self, ckpt_path, restore)
         parts = checkpoints.check_parts(restore)
         loaders = {self.fit_loop: train_dataloaders, self.fit_loop.epoch_loop.val_loop: val_dataloaders}
         request = self._attach(TrainerFn.FITTING, model, loaders, datamodule, ckpt_path, weights_only)

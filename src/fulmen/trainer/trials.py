@@ -18,6 +18,7 @@ from fulmen.loggers.logger import DummyLogger
 from fulmen.metrics.reports import Reports
 from fulmen.metrics.store import MetricStore
 from fulmen.trainer.context import RunContext
+from fulmen.trainer.insight.monitor import Monitor
 from fulmen.trainer.loops.switches import Switches
 from fulmen.trainer.loops.training_data import TrainingData
 from fulmen.trainer.progress import BATCH, EPOCH_START, Progress
@@ -29,6 +30,11 @@ from fulmen.utilities.seed import isolate_rng
 
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
+
+
+class _Everything(set):
+    def __contains__(self, item: object) -> bool:
+        return True
 
 
 @contextmanager
@@ -64,6 +70,7 @@ def trials(
         for owner, names in ((context.hooks, ("current", "turn", "unfinished")), (trainer.state, ("stage",))):
             for name in names:
                 undo.callback(setattr, owner, name, getattr(owner, name))
+        context.notices = _Everything()  # a trial may diverge on purpose, and the real run warns of the rest
         trainer.callbacks, context.reports, context.hooks.unfinished = [observer], Reports(context.strategy), None
         context.tallies = copy.copy(context.tallies)
         trainer.loggers = [DummyLogger()] if trainer.loggers else []
@@ -121,7 +128,13 @@ def _fresh_evaluation(loop: Any) -> Any:
 
 def _train(trainer: Trainer, real: Any, steps: int) -> None:
     val_loop, store = _fresh_evaluation(real.epoch_loop.val_loop), MetricStore(training=True)
-    epoch_loop = _copy_of(real.epoch_loop, val_loop=val_loop, store=store, max_steps=trainer.global_step + steps)
+    epoch_loop = _copy_of(
+        real.epoch_loop,
+        val_loop=val_loop,
+        store=store,
+        monitor=Monitor(real.context),
+        max_steps=trainer.global_step + steps,
+    )
     data, switches = TrainingData(real.context, real.data.source), Switches(real.context)
     loop = _copy_of(real, epoch_loop=epoch_loop, data=data, switches=switches, resuming=None)
     loop.running_loss, loop._tell_why_done = copy.deepcopy(real.running_loss), lambda: None

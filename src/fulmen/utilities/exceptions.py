@@ -45,6 +45,10 @@ class TunerExit(Exception):
     """Ends a run that only served a search, before any real step."""
 
 
+class NonFiniteError(FloatingPointError):
+    """Under `Trainer(on_nonfinite="stop")`, a loss or a gradient was NaN or infinite."""
+
+
 def did_you_mean(word: Any, options: Iterable[Any]) -> str:
     """A sentence naming the nearest option, with a leading space, or "" if none is near."""
     nearest = difflib.get_close_matches(str(word), [str(option) for option in options], n=1)

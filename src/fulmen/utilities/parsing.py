@@ -125,6 +125,14 @@ def lightning_getattr(model: Any, attribute: str) -> Any:
     return holder[attribute] if isinstance(holder, dict) else getattr(holder, attribute)
 
 
+def set_tuned_value(model: Any, attribute: str, value: Any) -> None:
+    """`lightning_setattr`, and have the loggers record that value in place of the one that the constructor got."""
+    lightning_setattr(model, attribute, value)
+    for owner in (model, getattr(model.trainer, "datamodule", None)):
+        if attribute in (initial := getattr(owner, "_hparams_initial", {})):
+            initial[attribute] = value
+
+
 def lightning_setattr(model: Any, attribute: str, value: Any) -> None:
     """Set the attribute everywhere that it is found."""
     for holder in _require_holders(model, attribute):

@@ -24,7 +24,8 @@ class DeepSpeedPrecision(Precision):
         check_choice("precision", self.precision, [name for name in DTYPES if name != "64-true"], ValueError)
 
     def convert_module(self, module: Module) -> Module:
-        return module.to(dtype=DTYPES[self.precision]) if self._is_true_half else module
+        # The engine would cast too, but not a module in which some layers were built in shards already.
+        return module if self.precision == "32-true" else module.to(dtype=DTYPES[self.precision])
 
     @property
     def _is_true_half(self) -> bool:

@@ -32,6 +32,10 @@ from fulmen.utilities.types import PathLike
 _IN_ENGINE = "deepspeed_tag"  # stands in a checkpoint for a state that is in the engine's files
 
 
+def _leave_gradients(set_to_none: bool = True) -> None:
+    """An optimizer's `zero_grad` under ZeRO, whose step clears the gradients and goes on using their memory."""
+
+
 class DeepSpeedStrategy(ProcessGroupStrategy):
     """ZeRO `stage` 1 shards optimizer state over the ranks, 2 also gradients, and 3 also parameters.
 
@@ -178,6 +182,8 @@ class DeepSpeedStrategy(ProcessGroupStrategy):
         engine = deepspeed.initialize(model=module, config=config, dist_init_required=False, **options)[0]
         if any(config.get("activation_checkpointing", {}).values()):
             deepspeed.checkpointing.configure(None, deepspeed_config=config)
+        if engine.basic_optimizer is not None and engine.zero_optimization():
+            engine.basic_optimizer.zero_grad = _leave_gradients
         self._engines.append(engine)
         self.precision_plugin.engine = engine  # type: ignore[attr-defined]
         return engine

@@ -53,6 +53,11 @@ class Loop:
                 )
             self.attach(self.trainer)
 
+    @property
+    def current_batch(self) -> Any:
+        """The batch in use, for the note on an error."""
+        return self.store.batch  # type: ignore[attr-defined]
+
     def reset(self) -> None:
         """Runs first in each `run`."""
 

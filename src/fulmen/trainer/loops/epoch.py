@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from fulmen.data.feed import Item, ResumableFeed
@@ -12,6 +13,7 @@ from fulmen.metrics.store import MetricStore
 from fulmen.metrics.sync import sync_step
 from fulmen.trainer import preemption
 from fulmen.trainer.flags import check_maximum
+from fulmen.trainer.insight.monitor import Monitor, sum_of_losses
 from fulmen.trainer.loops.alignment import TrainingAgreement
 from fulmen.trainer.loops.base import BatchLoop, Loop, built_like, view_of
 from fulmen.trainer.loops.evaluation import EvaluationLoop, serve
@@ -46,7 +48,7 @@ class TrainingEpochLoop(Loop):
 
     def attach(self, trainer: Trainer) -> None:
         super().attach(trainer)
-        self.train_step = TrainStep(self.context)
+        self.train_step, self.monitor = TrainStep(self.context), Monitor(self.context)
         if "val_loop" not in vars(self):
             self.val_loop = EvaluationLoop(trainer, TrainerFn.FITTING, verbose=False)
         serve(self.val_loop, trainer, TrainerFn.FITTING)
@@ -56,6 +58,7 @@ class TrainingEpochLoop(Loop):
         self.reset()
         self.on_run_start(data_fetcher)
         for_end = (data_fetcher,) if accepts(self.on_advance_end, 1) else ()  # a subclass for 1.9 takes no argument
+        self.monitor.begin_epoch()
         if self.progress.phase != BATCH:
             self._finish_interrupted_batch(for_end)
         while not self.done:
@@ -69,6 +72,7 @@ class TrainingEpochLoop(Loop):
                 break
             self.restarting = False
         self.progress.phase, self.restarting, self.train_step.restarting = BATCH, False, False
+        self.monitor.check()
         self.on_run_end()
 
     def on_run_start(self, data_fetcher: ResumableFeed) -> None:
@@ -86,7 +90,7 @@ class TrainingEpochLoop(Loop):
 
     def advance(self, data_fetcher: ResumableFeed) -> None:
         """Fetch one batch and train on it."""
-        context, train_step, iterator = self.context, self.train_step, self._iterator
+        context, train_step, iterator, monitor = self.context, self.train_step, self._iterator, self.monitor
         hooks, progress, strategy = context.hooks, context.progress, context.strategy
         if iterator is not None:
             batch, source, last = iterator.batch, iterator, False
@@ -94,7 +98,10 @@ class TrainingEpochLoop(Loop):
             if self.held is not None:
                 batch, self.held = self.held[0], None
             else:
+                asked_at = perf_counter()
                 batch = next(data_fetcher)[0] if self._agreement is None else self._agreement.next_batch()
+                if progress.batch:  # an epoch's first batch also waits for the workers to start
+                    monitor.waited += perf_counter() - asked_at
             last = data_fetcher.done or (self._agreement is not None and self._agreement.ended)
             source = batch = transfer_batch(context, batch, 0)
         batch_idx = progress.batch
@@ -104,12 +111,21 @@ class TrainingEpochLoop(Loop):
         self.store.begin_batch(batch)
 
         shown_idx = batch_idx if iterator is None or iterator.bare else iterator.batch_idx
-        if hooks.on_all("on_train_batch_start", batch, shown_idx) == -1:
-            self._skip_rest_of_epoch()
-        strategy.on_train_batch_start(batch, batch_idx)
-        if hooks.module.training_step != self._step_method:  # it has been patched
-            self._read_signature(data_fetcher)
-        outputs = train_step.train((source, batch_idx) if self._takes_batch_idx else (source,))
+        step, outputs = progress.global_step, None
+        if source is None:
+            train_step.skip_batch()
+        else:
+            if hooks.on_all("on_train_batch_start", batch, shown_idx) == -1:
+                self._skip_rest_of_epoch()
+            strategy.on_train_batch_start(batch, batch_idx)
+            if hooks.module.training_step != self._step_method:  # it has been patched
+                self._read_signature(data_fetcher)
+            outputs = train_step.train((source, batch_idx) if self._takes_batch_idx else (source,))
+        monitor.losses.append((step, outputs.get("loss") if type(outputs) is dict else sum_of_losses(outputs)))
+        if progress.total_batches % (self.trainer.log_every_n_steps or 50) == 0:
+            monitor.check()
+        elif monitor.awaited:
+            monitor.read_verdicts()
         if iterator is not None:
             batch, progress.is_last_batch = iterator.batch, last or iterator.ends_epoch
         if strategy.lr_scheduler_configs:

@@ -13,6 +13,7 @@ from fulmen.metrics.reports import Reports
 from fulmen.metrics.store import MetricStore
 from fulmen.trainer import preemption
 from fulmen.trainer.flags import check_maximum
+from fulmen.trainer.insight.mistakes import check_training_start
 from fulmen.trainer.loops import last_step
 from fulmen.trainer.loops.base import Loop, built_like, view_of
 from fulmen.trainer.loops.epoch import TrainingEpochLoop
@@ -88,6 +89,7 @@ class FitLoop(Loop):
         self.note_stop()
         if self.context.options.validate_at_end and self.progress.total_batches > batches_before:
             last_step.finish_last_step(self)
+        self.epoch_loop.monitor.read_verdicts(wait=True)
         self.is_training = False
         self.on_run_end()
         self._tell_why_done()
@@ -105,6 +107,7 @@ class FitLoop(Loop):
         self.context.hooks.on_all("on_train_start")
         self.context.hooks.on(trainer.strategy, "on_train_start")
         self.switches.note_start()
+        check_training_start(self.context, self.max_batches)
 
     def on_advance_start(self) -> None:
         """Reload the data if that is due, and begin the epoch."""

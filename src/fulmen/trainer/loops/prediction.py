@@ -19,9 +19,13 @@ from fulmen.utilities.exceptions import MisconfigurationException
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
 
+_NO_PREDICTION = "`predict_step` returned None. Return its result, or call `predict(..., return_predictions=False)`."
+
 
 class PredictionLoop(InferenceLoop):
     """`trainer.predict_loop`."""
+
+    current_batch: Any = None
 
     def __init__(self, trainer: Trainer | None = None, inference_mode: bool = True) -> None:
         super().__init__(trainer, "predict", inference_mode)
@@ -70,13 +74,16 @@ class PredictionLoop(InferenceLoop):
                 loader_idx = (index,) if len(feeds) > 1 else ()
                 with contextlib.suppress(StopIteration):  # from a step that fetches its own batches
                     for batch, batch_idx, arguments in self._steps(feed, index, len(feeds) > 1):
-                        real = not trainer.is_filler_step
+                        real, self.current_batch = not trainer.is_filler_step, batch
                         self.current_batch_indices = queue.popleft() if queue and real else []
                         shown = (batch, (batch_idx, *loader_idx), arguments[0])
                         hooks.on_all("on_predict_batch_start", *self._for_hooks(*shown))
                         output = self.run_step(*arguments)
                         self.progress.phase = BATCH_END
                         hooks.on_all("on_predict_batch_end", output, *self._for_hooks(*shown))
+                        self.current_batch = None
+                        if output is None and self.return_predictions:
+                            self.context.warn_once("no prediction", _NO_PREDICTION)
                         if keeps and real:
                             self._predictions[index].append(move_data_to_device(output, "cpu"))
                             self.epoch_batch_indices[index] += [self.current_batch_indices] if queue is not None else []

@@ -78,6 +78,9 @@ class DataSource:
                 f"{origin} {loader!r}, which cannot be iterated over. Give a DataLoader or another iterable."
             )
         strategy, options = context.strategy, context.options
+        if isinstance(loader, DataLoader) and sized_len(loader) == 0 and strategy.world_size == 1:
+            hint = " Its `drop_last` leaves out a batch that is not full." if loader.drop_last else ""
+            context.warn_once(f"empty {stage} loader", f"A {stage} loader is empty: it has no batches.{hint}")
         if context.dialect.iterates_on_load and not isinstance(loader, DataLoader):
             iter(loader)  # as Lightning does, so that a loader which shuffles here draws the same random numbers
         kwargs = strategy.distributed_sampler_kwargs if options.use_distributed_sampler else None

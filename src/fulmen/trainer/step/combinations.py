@@ -14,6 +14,12 @@ def check_combinations(context: RunContext) -> None:
     for name, value in (("weighted_loss", options.weighted_loss), ("micro_batch_size", options.micro_batch_size)):
         if value and (obstacle := next(_obstacles(context, name, value), None)):
             raise MisconfigurationException(f"{name}={value!r} does not work with {obstacle}.")
+    strategy = context.strategy
+    if options.on_nonfinite != "warn" and (strategy.holds_gradients or strategy.root_device.type == "xla"):
+        raise MisconfigurationException(
+            f"on_nonfinite={options.on_nonfinite!r} does not work with {type(strategy).__name__}, which cannot show its"
+            " gradients before each update. Leave it out."
+        )
     if options.activation_checkpointing and getattr(context.strategy, "strategy_name", None) == "dp":
         raise MisconfigurationException("activation_checkpointing does not work with strategy='dp'. Use 'ddp'.")
 

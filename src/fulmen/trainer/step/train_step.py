@@ -16,6 +16,7 @@ from fulmen.metrics.sync import note_skipped_step
 from fulmen.trainer.context import RunContext
 from fulmen.trainer.progress import Progress, ProgressView, step_view
 from fulmen.trainer.step.accumulation import Accumulation
+from fulmen.trainer.step.guard import Guard, SkipUpdate
 from fulmen.trainer.step.micro_batches import MicroBatches
 from fulmen.trainer.step.outputs import manual_outputs, split_loss
 from fulmen.trainer.step.schedulers import step_schedulers
@@ -26,6 +27,7 @@ _CLOSURE_NOT_CALLED = (
     "The step's closure was never called, so nothing was trained. Your `optimizer_step`, or the optimizer's `step`,"
     " must call it or pass it on: `optimizer.step(closure=optimizer_closure)`."
 )
+_NO_LOSS = "`training_step` returned None, so its batch trains nothing. If that is not intended, return the loss."
 
 
 class TrainStep:
@@ -52,6 +54,9 @@ class TrainStep:
         self.micro_batches = MicroBatches(self) if context.options.micro_batch_size is not None else None
         if self.weighted_loss is not None:
             self.stages.insert(self.stages.index(self.announce_step), self.weighted_loss.normalise)
+        self.guard = None if context.options.on_nonfinite == "warn" else Guard(self)
+        if self.guard is not None:
+            self.stages.insert(0, self.guard.check)
         self._unwrapped: list[Any] = []
         self._wrapped: list[LightningOptimizer] = []
 
@@ -59,6 +64,8 @@ class TrainStep:
         """Train on one batch with the optimizer at `index`. Returns the `outputs` of `on_train_batch_end`."""
         hooks, strategy, window = self.context.hooks, self.context.strategy, self.window
         window.locate()
+        if self.guard is not None:
+            self.guard.begin_batch(arguments)
         if not hooks.module.automatic_optimization:
             output = hooks.on(strategy, "training_step", *arguments)
             strategy.post_training_step()
@@ -71,6 +78,8 @@ class TrainStep:
         else:
             with strategy.block_backward_sync():  # ranks exchange gradients only in a window's last batch
                 closure()
+            if self.guard is not None and self.guard.stops:  # now, while this batch can still be run again
+                self.guard.check(optimizer._optimizer)
         outputs, self.outputs = self.outputs, None
         if outputs is None:
             raise MisconfigurationException(_CLOSURE_NOT_CALLED)
@@ -92,11 +101,13 @@ class TrainStep:
     def apply(self, optimizer: Any, closure: Callable[[], Any] | None, **kwargs: Any) -> Any:
         """Step an optimizer through the strategy. Manual optimization enters here, from `LightningOptimizer.step`."""
         strategy, finish = self.context.strategy, partial(self.finish, optimizer, closure)
-        if kwargs or not self.context.hooks.are_defaults(
-            strategy.optimizer_step, strategy.precision_plugin.optimizer_step
-        ):
-            return strategy.optimizer_step(optimizer, finish, **kwargs)
-        return step_with(optimizer, finish)  # all that those two would do
+        links = (strategy.optimizer_step, strategy.precision_plugin.optimizer_step)
+        try:
+            if kwargs or not self.context.hooks.are_defaults(*links):
+                return strategy.optimizer_step(optimizer, finish, **kwargs)
+            return step_with(optimizer, finish)  # all that those two would do
+        except SkipUpdate:
+            return None
 
     def finish(self, optimizer: Any, closure: Callable[[], Any] | None) -> Any:
         """The closure that the optimizer calls: compute the gradients, and make them ready for the update."""
@@ -133,7 +144,10 @@ class TrainStep:
             loss = self.weighted_loss.weigh(window, loss, outputs)
         elif loss is not None and window.share != 1:
             loss = loss * window.share
+        if self.guard is not None and loss is not None:
+            self.guard.losses.append(loss.detach())
         if loss is None:
+            context.warn_once("no loss", _NO_LOSS)
             strategy.backward_without_loss()
             note_skipped_step(context.reports.store)
         else:
@@ -152,7 +166,30 @@ class TrainStep:
 
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         self.window.has_manual_gradients = True
+        if self.guard is not None:
+            self.guard.losses.append(loss.detach())
         self.context.hooks.on(self.context.strategy, "backward", loss, None, *args, **kwargs)
+
+    def skip_batch(self) -> None:
+        """The loader has given None for a batch. A window still begins or ends with it."""
+        context, window = self.context, self.window
+        window.locate()
+        context.warn_once("no batch", "The training loader gave None for a batch, which is left out.")
+        if context.strategy.meet(f"no batch/{context.progress.total_batches}") is None:
+            raise RuntimeError(
+                f"The training loader gave None on rank {context.strategy.global_rank}, while other ranks train. Give"
+                " any batch in its place, and have `training_step` return None for it."
+            )
+        if window.begins and context.hooks.module.automatic_optimization:
+            for optimizer in context.strategy.optimizers:
+                zero_grad(optimizer)
+        elif window.ends and context.hooks.module.automatic_optimization:
+            self._update_without_batch()
+
+    def _update_without_batch(self) -> None:
+        self.context.strategy.sync_gradients()
+        for index in self.active_optimizers():
+            self.update(self.wrapped()[index], _no_more_gradients)
 
     def close_short_window(self) -> bool:
         """Apply the gradients of a window that the end of the data has cut short. Returns whether there was one."""
@@ -162,9 +199,7 @@ class TrainStep:
             return False
         if strategy.handles_gradient_accumulation:  # it counts the batches itself, and no batch has come
             return False
-        strategy.sync_gradients()
-        for index in self.active_optimizers():
-            self.update(self.wrapped()[index], _no_more_gradients)
+        self._update_without_batch()
         return True
 
     # The stages

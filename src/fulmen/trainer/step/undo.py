@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from fulmen.metrics.objects import metric_objects, metric_state, set_metric_state
 from fulmen.utilities.seed import rng_state, set_rng_state
@@ -22,16 +23,19 @@ class BeforeStep:
 
     def __init__(self, module: Any, gradients: bool) -> None:
         self.module, self.random = module, rng_state()
-        self.buffers = {name: buffer.detach().clone() for name, buffer in module.named_buffers()}
+        self.buffers = {name: it.detach().clone() for name, it in module.named_buffers() if not is_lazy(it)}
         self.metrics = [(metric, _copy(metric_state(metric))) for metric in metric_objects(module).values()]
         self.gradients = {it: it.grad.clone() for it in module.parameters() if gradients and it.grad is not None}
+
+    def restore_buffers(self) -> None:
+        for name, buffer in self.module.named_buffers():
+            if name in self.buffers and buffer.shape == self.buffers[name].shape:
+                buffer.detach().copy_(self.buffers[name])
 
     def restore(self, gradients: bool = True) -> None:
         """Go back to the copy. With `gradients`, those that it does not hold are cleared."""
         set_rng_state(self.random)
-        for name, buffer in self.module.named_buffers():
-            if name in self.buffers and buffer.shape == self.buffers[name].shape:
-                buffer.detach().copy_(self.buffers[name])
+        self.restore_buffers()
         for metric, state in self.metrics:
             set_metric_state(metric, _copy(state))
         for parameter in self.module.parameters() if gradients else ():

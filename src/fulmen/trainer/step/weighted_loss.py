@@ -48,7 +48,11 @@ class WeightedLoss:
         factor = weight / self.unit
         before = 0 if window.begins or self.total is None else self.total
         self.total = before + factor.to(_widest(factor)) / window.size
-        return None if loss is None else loss * factor.to(loss.device)
+        if loss is None:
+            return None
+        factor = factor.to(loss.device)
+        outputs["loss"] = torch.where(factor > 0, outputs["loss"], 0)  # a mean over nothing is NaN, and no fault
+        return torch.where(factor > 0, loss * factor, 0)
 
     def normalise(self, optimizer: Any) -> None:
         """A stage of the step. The strategy has averaged the gradients over the ranks, so this averages the total."""

@@ -1,0 +1,117 @@
+"""`fulmen verify`: whether a program's training repeats, and resumes after a kill, bit for bit."""
+
+import argparse
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+_COPIED_BYTES, _MOST_ENTRIES, _DEPTH = 2**20, 200, 3
+Trace = dict[tuple[int, int, int], tuple[int, str, int]]  # by batch, order in it and rank: the step, part and checksum
+
+
+class _CannotTell(Exception):
+    """The program did not get as far as the end of a fit."""
+
+
+def _mirror(source: Path, target: Path, depth: int = 0) -> None:
+    """Give the program its files. Small ones are copies; large ones, and large or deep folders, are links."""
+    target.mkdir()
+    for entry in source.iterdir():
+        with contextlib.suppress(OSError):
+            if entry in target.parents:
+                continue
+            if entry.is_file() and entry.stat().st_size <= _COPIED_BYTES:
+                shutil.copy2(entry, target / entry.name)
+            elif entry.is_dir() and depth < _DEPTH and entry.name[0] != "." and len(os.listdir(entry)) <= _MOST_ENTRIES:
+                _mirror(entry, target / entry.name, depth + 1)
+            else:
+                (target / entry.name).symlink_to(entry)
+
+
+def _run(command: list[str], folder: Path, plan: dict[str, Any], title: str, end: str = "ended") -> Trace:
+    print(f"{title} ...", file=sys.stderr, flush=True)
+    folder.mkdir()
+    _mirror(Path.cwd(), folder / "work")
+    variables = os.environ | {"FULMEN_VERIFY": json.dumps({"folder": str(folder), **plan})}
+    with open(folder / "output", "wb") as output:
+        streams: Any = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+        process = subprocess.Popen(command, cwd=folder / "work", env=variables, start_new_session=True, **streams)
+    try:
+        process.wait()
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # its workers and other ranks
+    if not (folder / end).exists() and not (folder / "ended").exists():
+        said = (folder / "output").read_text(errors="replace").strip().splitlines()[-20:]
+        what = f"failed with status {process.returncode}" if process.returncode else "trained nothing with a Trainer"
+        raise _CannotTell("\n".join([*said, f"fulmen verify: the program {what}."]))
+    trace: Trace = {}
+    for path in folder.glob("trace-*.jsonl"):
+        order, latest = 0, None
+        for batch, step, part, checksum in map(json.loads, path.read_text().splitlines()):
+            order, latest = order + 1 if batch == latest else 0, batch
+            trace[batch, order, int(path.stem.partition("-")[2])] = (step, part, checksum)
+    return trace
+
+
+def _first_difference(expected: Trace, got: Trace) -> str | None:
+    for key in sorted(expected.keys() | got.keys()):
+        if expected.get(key) != got.get(key):
+            step, part, _ = expected.get(key) or got[key]
+            rank = f" on rank {key[2]}" if any(other[2] for other in expected) else ""
+            return (
+                f"{part} step {step}{rank}" if key in expected and key in got else f"that one run ends at step {step}"
+            )
+    return None
+
+
+def _verify(command: list[str], scratch: Path, batches: int) -> int:
+    plan: dict[str, Any] = {"batches": batches}
+    first = _run(command, scratch / "first", plan, "Run 1 of 3")
+    count = max(first)[0]
+    if where := _first_difference(first, _run(command, scratch / "second", plan, "Run 2 of 3")):
+        print(f"The program does not repeat. The first difference between two runs is {where}.")
+        return 1
+    print(f"The program repeats exactly, over {count} batches.")
+    if count < 2:
+        raise _CannotTell("fulmen verify: it takes at least two batches to try resuming.")
+    half = max(1, count // 2 - (count > 4))  # off the middle, where an epoch is likely to end
+    _run(command, scratch / "killed", plan | {"save_after": half}, "Run 3 of 3, until it is killed", "killed")
+    resumed = _run(command, scratch / "resumed", plan | {"resume": str(scratch / "killed" / "probe.ckpt")}, "Resuming")
+    if where := _first_difference({key: it for key, it in first.items() if key[0] >= half}, resumed):
+        print(f"It does not resume exactly after {half} batches. The first difference is {where}.")
+        return 1
+    print(f"Killed and resumed after {half} batches, it goes on exactly.")
+    return 0
+
+
+def main(arguments: list[str]) -> int:
+    """The status is 0 if the program repeats and resumes, 1 if it does not, and 2 if that could not be found out."""
+    parser = argparse.ArgumentParser(
+        prog="fulmen verify",
+        description="Run a program's first fit twice, and once more with a kill and a resume, in folders of their own.",
+    )
+    parser.add_argument("--batches", type=int, default=100, help="how many to compare at most (default: 100)")
+    parser.add_argument("--dialect", help="as for `fulmen run`")
+    parser.add_argument("program", help="a Python file")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the program's own")
+    options = parser.parse_args(arguments)
+    if options.batches < 2:
+        parser.error(f"--batches {options.batches} must be at least 2")
+    dialect = ["--dialect", options.dialect] if options.dialect else []
+    command = [sys.executable, "-m", "fulmen", "run", *dialect, os.path.abspath(options.program), *options.arguments]
+    try:
+        if not os.path.isfile(options.program):
+            raise _CannotTell(f"fulmen verify: there is no file {options.program!r}.")
+        with tempfile.TemporaryDirectory(prefix="fulmen-verify-") as scratch:
+            return _verify(command, Path(scratch).resolve(), options.batches)
+    except _CannotTell as reason:
+        print(reason, file=sys.stderr)
+        return 2

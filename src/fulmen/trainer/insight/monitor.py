@@ -1,0 +1,112 @@
+"""Watching every fit, at next to no cost, for values that are not finite and for a slow data loader."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fulmen._torch import is_dtensor
+from fulmen.trainer.context import RunContext
+from fulmen.utilities.rank_zero import warn
+from fulmen.utilities.warnings import PossibleUserWarning
+
+# A loader is called slow only after this much waiting, so that a toy model with data in memory hears nothing.
+_LEAST_SECONDS, _LEAST_SECONDS_A_BATCH, _LEAST_SHARE = 1.5, 0.01, 0.6
+
+
+def largest(tensors: list[Any], device: torch.device) -> Tensor:
+    """The largest magnitude in this rank's parts of the tensors, or NaN if they hold one. It stays on the device."""
+    parts = [it.detach().to_local() if is_dtensor(it) else it.detach() for it in tensors]
+    parts = [it.coalesce().values() if it.is_sparse else it for it in parts]
+    parts = [it for it in parts if it.numel() and not it.is_meta and (it.is_floating_point() or it.is_complex())]
+    return (
+        torch.nn.utils.get_total_norm(parts, math.inf).float().to(device) if parts else torch.zeros((), device=device)
+    )
+
+
+def sum_of_losses(outputs: Any) -> Any:
+    """For 1.9's outputs, which are a list with an item for each optimizer or each split in time."""
+    if isinstance(outputs, list):
+        losses = [loss for item in outputs if isinstance(loss := sum_of_losses(item), Tensor) and not loss.ndim]
+        return sum(losses) if losses and losses[0].device.type != "xla" else None
+    return outputs.get("loss") if isinstance(outputs, dict) else None
+
+
+class Monitor:
+    """The epoch loop fills in the attributes for each batch, and calls `check` every `log_every_n_steps` batches."""
+
+    def __init__(self, context: RunContext) -> None:
+        self.context = context
+        self.losses: list[tuple[int, Any]] = []  # the step and the outputs' loss of each batch since the last check
+        self.waited = 0.0  # seconds spent fetching batches
+        self._elapsed, self._batches, self._since = 0.0, 0, 0.0
+        self.awaited: deque[tuple[list[int], Tensor, Any]] = deque()  # verdicts that the device has yet to send
+
+    def begin_epoch(self) -> None:
+        self._since = perf_counter()
+
+    def check(self) -> None:
+        losses, self.losses, now = self.losses, [], perf_counter()
+        self._elapsed, self._batches, self._since = self._elapsed + now - self._since, self._batches + len(losses), now
+        if self.context.settings.barebones:
+            return
+        self._check_waiting()
+        device = self.context.strategy.root_device
+        is_watched = device.type in ("cpu", "cuda") and self.context.options.on_nonfinite == "warn"
+        if losses and is_watched and "not finite" not in self.context.notices:
+            self._send_for_verdicts(losses, device)
+
+    def _check_waiting(self) -> None:
+        is_long = self.waited >= max(_LEAST_SECONDS, _LEAST_SECONDS_A_BATCH * self._batches)
+        if is_long and self.waited >= _LEAST_SHARE * self._elapsed:
+            self.context.warn_once(
+                "slow loader",
+                f"{min(self.waited / self._elapsed, 1):.0%} of the training time so far went on waiting for data. Raise"
+                " the training loader's `num_workers`, or make its samples quicker to load.",
+            )
+
+    def _send_for_verdicts(self, losses: list[tuple[int, Any]], device: torch.device) -> None:
+        """The device is asked and not waited for. Its answer is read by `read_verdicts` once it has arrived."""
+        usable = [(step, it) for step, it in losses if type(it) is Tensor and not it.ndim and it.device == device]
+        weights = [it for it in self.context.hooks.module.parameters() if it.requires_grad]
+        weights = [it for it in weights if not torch.nn.parameter.is_lazy(it)]
+        # A weight may be infinite on purpose, as a forbidden transition in a CRF is.
+        values = torch.stack([*(it for _, it in usable), largest(weights, device).clamp(max=1)])
+        is_bad, arrival = ~values.isfinite(), None
+        if device.type == "cuda":
+            is_bad = torch.empty(is_bad.shape, dtype=torch.bool, device="cpu", pin_memory=True).copy_(is_bad, True)
+            arrival = torch.cuda.current_stream(device).record_event()
+        self.awaited.append(([step for step, _ in usable] + [losses[-1][0]], is_bad, arrival))
+        self.read_verdicts()
+
+    def read_verdicts(self, wait: bool = False) -> None:
+        while self.awaited:
+            steps, is_bad, arrival = self.awaited[0]
+            if arrival is not None and wait:
+                arrival.synchronize()
+            elif arrival is not None and not arrival.query():
+                return
+            self.awaited.popleft()
+            if (bad := is_bad.numpy()).any() and "not finite" not in self.context.notices:
+                self._report(steps[bad.argmax()], bool(bad[:-1].any()), bool(bad[-1]))
+
+    def _report(self, step: int, loss_is_bad: bool, weights_are_bad: bool) -> None:
+        """Any rank may say this, as only one of them may have seen it."""
+        strategy = self.context.strategy
+        self.context.notices.add("not finite")
+        rank = f" on rank {strategy.global_rank}" if strategy.world_size > 1 else ""
+        if loss_is_bad:
+            found = f"The loss{rank} was not finite, first in step {step}"
+            found += ", and the weights now hold NaN." if weights_are_bad else "."
+        else:
+            found = f"A gradient{rank} was not finite in step {step} or shortly before: the weights now hold NaN."
+        advice = "Trainer(on_nonfinite='stop') finds the layer where it begins, and 'skip' leaves such updates out."
+        warn(f"{found} {advice}", PossibleUserWarning)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "losses": [], "awaited": deque()}

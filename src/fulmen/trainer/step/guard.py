@@ -1,0 +1,92 @@
+"""`on_nonfinite="skip"` and `"stop"`: no update is made from a loss or a gradient that is not finite."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fulmen.trainer.insight.monitor import largest
+from fulmen.trainer.insight.origin import find_origin, in_the_input
+from fulmen.trainer.step.outputs import split_loss
+from fulmen.trainer.step.undo import BeforeStep
+from fulmen.utilities.exceptions import NonFiniteError
+
+if TYPE_CHECKING:
+    from fulmen.trainer.step.train_step import TrainStep
+
+
+class SkipUpdate(Exception):
+    """A stage raises this, on all ranks together, to leave the optimizer's step out."""
+
+
+class Guard:
+    """Its `check` is the first stage of the step. That waits for the device, once for each update."""
+
+    def __init__(self, step: TrainStep) -> None:
+        self.step, self.context = step, step.context
+        self.stops = self.context.options.on_nonfinite == "stop"
+        self.losses: list[Tensor] = []  # since the last check
+        self.before: BeforeStep | None = None
+        self.arguments: tuple[Any, ...] = ()
+
+    def begin_batch(self, arguments: tuple[Any, ...]) -> None:
+        """A skip goes back to the start of the window, and a stop runs this one batch again."""
+        if self.stops or self.step.window.begins or self.before is None:
+            self.before = BeforeStep(self.context.hooks.module, gradients=False)
+        self.arguments = arguments if self.stops else ()
+
+    def check(self, optimizer: Any) -> None:
+        strategy, losses, self.losses = self.context.strategy, self.losses, []
+        precision = strategy.precision_plugin
+        parameters = list(precision.main_params(optimizer))
+        # Scaled gradients overflow in the ordinary course of things, and the scaler sees to those.
+        is_scaled = getattr(precision, "scaler", None) is not None and precision.scaler.is_enabled()  # type: ignore[attr-defined]
+        gradients = [] if is_scaled else [it.grad for it in parameters if it.grad is not None]
+        values = torch.stack([largest(it, strategy.root_device) for it in (losses, gradients)])
+        bad_loss, bad_gradient = strategy.reduce((~values.isfinite()).float(), reduce_op="sum").tolist()
+        if not bad_loss and not bad_gradient:
+            return
+        problem = (
+            f"{'The loss' if bad_loss else 'A gradient'} of step {self.context.progress.global_step} is not finite"
+        )
+        for parameter in parameters:
+            parameter.grad = None
+        assert self.before is not None
+        if self.stops:
+            raise NonFiniteError(f"{problem}. {self._origin(self.before)} The weights are those from before that step.")
+        self.before.restore_buffers()
+        self.context.warn_once(
+            "skipped update", f"{problem}, so that update is left out, as any later such one will be."
+        )
+        raise SkipUpdate
+
+    def _origin(self, before: BeforeStep) -> str:
+        """Every rank runs the step again, since a step may need them all."""
+        strategy, module = self.context.strategy, self.context.hooks.module
+        before.restore()
+        if module.automatic_optimization:
+            self.context.hooks.current = "training_step"
+            with strategy.block_backward_sync():
+                found = find_origin(module, self.arguments[0], self._forward)
+            before.restore()
+        else:  # the step would update the weights
+            found = in_the_input(self.arguments[0])
+        findings = strategy.exchange(found, "finding where a value began")
+        rank, found = next(((rank, it) for rank, it in enumerate(findings) if it), (0, None))
+        if found is None:
+            why = (
+                "It did not recur when the step ran again"
+                if module.automatic_optimization
+                else "A manual step is not run again"
+            )
+            return f"{why}, and the batch holds no NaN."
+        return found if len(findings) == 1 else f"On rank {rank}: {found}"
+
+    def _forward(self) -> Tensor | None:
+        output = self.context.strategy.training_step(*self.arguments)
+        return split_loss(output if self.step.adapt_output is None else self.step.adapt_output(output))[0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "losses": [], "before": None, "arguments": ()}

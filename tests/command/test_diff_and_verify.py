@@ -1,0 +1,70 @@
+"""`fulmen diff` and `fulmen verify`."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from small import Small, fitted
+
+from fulmen.command import diff, verify
+
+
+def test_diff_names_only_what_differs(capsys):
+    for name in ("a.ckpt", "b.ckpt"):
+        fitted(Small()).save_checkpoint(name)
+    assert diff.main(["a.ckpt", "b.ckpt"]) == 0
+    changed = torch.load("a.ckpt")
+    changed["state_dict"]["net.0.bias"][1] += 0.5
+    changed["optimizer_states"][0]["param_groups"][0]["lr"] = 0.2
+    torch.save(changed | {"hyper_parameters": {"depth": 2}}, "b.ckpt")
+    capsys.readouterr()
+    assert diff.main(["a.ckpt", "b.ckpt"]) == 1
+    hparam, weight, optimizer, _ = capsys.readouterr().out.splitlines()
+    assert (hparam, optimizer) == ("hyperparameter depth: only in b.ckpt", "optimizer 0.param_groups.0.lr: 0.1 and 0.2")
+    assert weight.startswith("weights net.0.bias: 1 of 4 values differ, by up to 0.5")
+    assert diff.main(["a.ckpt", "missing.ckpt"]) == 2
+
+
+PROGRAM = """
+import pathlib, torch, fulmen as L
+
+class Forgets(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net, self.seen = torch.nn.Linear(2, 1), 0
+
+    def training_step(self, batch, batch_idx):
+        self.seen += 1  # is in no checkpoint
+        return self.net(batch).square().mean() / self.seen
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+L.seed_everything(int(pathlib.Path("settings/seed").read_text()))
+pathlib.Path("settings/seed").write_text("overwritten")
+saver = L.callbacks.ModelCheckpoint(pathlib.Path(__file__).with_name("saved"))
+data = torch.utils.data.DataLoader(torch.ones(4, 2))
+L.Trainer(accelerator="cpu", max_epochs=2, callbacks=[saver]).fit(Forgets(), data)
+"""
+
+
+@pytest.mark.slow
+def test_verify_finds_state_that_is_not_saved_and_touches_nothing(capsys):
+    Path("settings").mkdir()
+    Path("settings/seed").write_text("3")
+    Path("train.py").write_text(PROGRAM)
+    assert verify.main(["train.py"]) == 1
+    said = capsys.readouterr().out
+    assert (
+        "repeats exactly, over 8 batches" in said
+        and "after 3 batches. The first difference is the loss of step 3" in said
+    )
+    assert sorted(os.listdir()) == ["settings", "train.py"] and Path("settings/seed").read_text() == "3"
+
+
+@pytest.mark.slow
+def test_verify_cannot_tell_without_a_fit(capsys):
+    Path("train.py").write_text("raise SystemExit('no data')")
+    assert (verify.main(["train.py"]), verify.main(["missing.py"])) == (2, 2)
+    assert "no data\nfulmen verify: the program failed" in capsys.readouterr().err
