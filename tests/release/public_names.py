@@ -178,6 +178,9 @@ def faults_of(entries, path, root):
         yield f"{path} is gone: {error}"
         return
     takes, its_members = promised(entries, path)
+    if "product" in its_members and not hasattr(value, "product"):
+        # The release refused to build this class whatever it was given, so no call of its constructor worked.
+        takes, its_members = signature(value), {name: it for name, it in its_members.items() if name != "product"}
     yield from (f"{path} {fault}" for fault in broken_calls(takes, signature(value)))
     *_, relation, other = entries[path]
     if relation == "<" and other.startswith((root, "fulmen")) and not issubclass(value, pkgutil.resolve_name(other)):

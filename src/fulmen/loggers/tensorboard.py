@@ -32,6 +32,8 @@ class TensorBoardLogger(FolderLogger):
 
     _log_graph = False
 
+    _wrote_no_hparams = False
+
     def __init__(
         self,
         save_dir: str | os.PathLike | None = None,

@@ -18,7 +18,7 @@ from fulmen.dialect import current_dialect
 from fulmen.runtime.sharded_gradients import clip_shards_by_norm, unscale_shards
 from fulmen.utilities.apply_func import apply_to_collection
 from fulmen.utilities.exceptions import BadValueError, MisconfigurationException, check_choice
-from fulmen.utilities.overrides import default_hook
+from fulmen.utilities.overrides import default_hook, is_default
 
 NO_CONTEXT = contextlib.nullcontext()  # one for all, as making one would add to every step
 SHORT_NAMES = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
@@ -290,7 +290,10 @@ class MixedPrecision(Precision):
         self, optimizer: Any, model: Module | None = None, closure: Callable[[], Any] | None = None, **kwargs: Any
     ) -> Any:
         if self.scaler is None:
-            return super().optimizer_step(optimizer, model, closure, **kwargs)
+            plain_step = super().optimizer_step
+            if closure is None or kwargs or not is_default(plain_step):
+                return plain_step(optimizer, model, closure, **kwargs)
+            return step_with(optimizer, closure)  # all that it would do
         if isinstance(optimizer, LBFGS):
             error = TypeError if self.for_fabric else MisconfigurationException
             raise error("LBFGS calls its closure many times a step, which loss scaling forbids. Use 'bf16-mixed'.")

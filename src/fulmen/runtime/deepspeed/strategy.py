@@ -29,6 +29,7 @@ from fulmen.utilities.imports import is_installed, require
 from fulmen.utilities.rank_zero import rank_zero_warn
 from fulmen.utilities.types import PathLike
 
+_CLIPPING_BY_HAND = ("clipping by hand", "Set Trainer(gradient_clip_val=...), or 'gradient_clipping' in the config")
 _IN_ENGINE = "deepspeed_tag"  # stands in a checkpoint for a state that is in the engine's files
 
 
@@ -260,12 +261,20 @@ class DeepSpeedStrategy(ProcessGroupStrategy):
     def clip_gradients(self, optimizer: Optimizer, clip_val: float, algorithm: str = "norm") -> None:
         """The engine clips in its step, by the value that it was built with."""
         if algorithm != "norm" or clip_val != self.deepspeed_engine.gradient_clipping():
-            self.clip_gradients_value()
+            self._refuse(*_CLIPPING_BY_HAND)
 
-    def clip_gradients_value(self, *args: Any, **kwargs: Any) -> NoReturn:
-        self._refuse("clipping by hand", "Set Trainer(gradient_clip_val=...), or 'gradient_clipping' in the config")
+    def clip_gradients_value(self, module: Module, optimizer: Optimizer, clip_val: float) -> NoReturn:
+        self._refuse(*_CLIPPING_BY_HAND)
 
-    clip_gradients_norm = clip_gradients_value
+    def clip_gradients_norm(
+        self,
+        module: Module,
+        optimizer: Optimizer,
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = True,
+    ) -> NoReturn:
+        self._refuse(*_CLIPPING_BY_HAND)
 
     # State
 
@@ -285,10 +294,19 @@ class DeepSpeedStrategy(ProcessGroupStrategy):
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return self._state_of(optimizer)
 
-    def save_checkpoint(self, *args: Any, filter: Any = None, **kwargs: Any) -> None:  # type: ignore[override]
+    def save_checkpoint(
+        self,
+        checkpoint: Any = None,
+        filepath: Any = None,
+        storage_options: Any = None,
+        filter: Any = None,
+        *,
+        path: Any = None,
+        state: Any = None,
+    ) -> None:
         if filter:
             self._refuse("a `filter`", "To leave frozen weights out, pass exclude_frozen_parameters=True")
-        super().save_checkpoint(*args, **kwargs)
+        super().save_checkpoint(checkpoint, filepath, storage_options, path=path, state=state)
 
     def _write(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any) -> None:
         engines, self._to_save = self._to_save, []
