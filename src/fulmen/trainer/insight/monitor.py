@@ -17,6 +17,7 @@ from fulmen.utilities.warnings import PossibleUserWarning
 
 # A loader is called slow only after this much waiting, so that a toy model with data in memory hears nothing.
 _LEAST_SECONDS, _LEAST_SECONDS_A_BATCH, _LEAST_SHARE = 1.5, 0.01, 0.6
+_MOST_BATCHES = 50  # between two checks
 
 
 def largest(tensors: list[Any], device: torch.device) -> Tensor:
@@ -29,26 +30,37 @@ def largest(tensors: list[Any], device: torch.device) -> Tensor:
     )
 
 
-def sum_of_losses(outputs: Any) -> Any:
+def _sum_of_losses(outputs: Any) -> Any:
     """For 1.9's outputs, which are a list with an item for each optimizer or each split in time."""
     if isinstance(outputs, list):
-        losses = [loss for item in outputs if isinstance(loss := sum_of_losses(item), Tensor) and not loss.ndim]
+        losses = [loss for item in outputs if isinstance(loss := _sum_of_losses(item), Tensor) and not loss.ndim]
         return sum(losses) if losses and losses[0].device.type != "xla" else None
     return outputs.get("loss") if isinstance(outputs, dict) else None
 
 
 class Monitor:
-    """The epoch loop fills in the attributes for each batch, and calls `check` every `log_every_n_steps` batches."""
+    """Keeps each batch's loss, and looks at them all every `log_every_n_steps` batches."""
 
     def __init__(self, context: RunContext) -> None:
         self.context = context
         self.losses: list[tuple[int, Any]] = []  # the step and the outputs' loss of each batch since the last check
-        self.waited = 0.0  # seconds spent fetching batches
+        self.waited = 0.0  # seconds spent fetching batches, which the epoch loop adds up
         self._elapsed, self._batches, self._since = 0.0, 0, 0.0
         self.awaited: deque[tuple[list[int], Tensor, Any]] = deque()  # verdicts that the device has yet to send
 
     def begin_epoch(self) -> None:
         self._since = perf_counter()
+
+    def note_batch(self, step: int, outputs: Any) -> None:
+        loss = outputs.get("loss") if type(outputs) is dict else _sum_of_losses(outputs)
+        if type(loss) is Tensor and not loss.is_cpu:
+            loss = loss.clone() if loss.is_cuda else None  # the next replay of a CUDA graph overwrites its outputs
+        self.losses.append((step, loss))
+        count = len(self.losses)
+        if count == self.context.settings.log_every_n_steps or count >= _MOST_BATCHES:
+            self.check()
+        elif self.awaited:
+            self.read_verdicts()
 
     def check(self) -> None:
         losses, self.losses, now = self.losses, [], perf_counter()

@@ -13,7 +13,7 @@ from fulmen.metrics.store import MetricStore
 from fulmen.metrics.sync import sync_step
 from fulmen.trainer import preemption
 from fulmen.trainer.flags import check_maximum
-from fulmen.trainer.insight.monitor import Monitor, sum_of_losses
+from fulmen.trainer.insight.monitor import Monitor
 from fulmen.trainer.loops.alignment import TrainingAgreement
 from fulmen.trainer.loops.base import BatchLoop, Loop, built_like, view_of
 from fulmen.trainer.loops.evaluation import EvaluationLoop, serve
@@ -121,11 +121,7 @@ class TrainingEpochLoop(Loop):
             if hooks.module.training_step != self._step_method:  # it has been patched
                 self._read_signature(data_fetcher)
             outputs = train_step.train((source, batch_idx) if self._takes_batch_idx else (source,))
-        monitor.losses.append((step, outputs.get("loss") if type(outputs) is dict else sum_of_losses(outputs)))
-        if progress.total_batches % (self.trainer.log_every_n_steps or 50) == 0:
-            monitor.check()
-        elif monitor.awaited:
-            monitor.read_verdicts()
+        monitor.note_batch(step, outputs)
         if iterator is not None:
             batch, progress.is_last_batch = iterator.batch, last or iterator.ends_epoch
         if strategy.lr_scheduler_configs:
