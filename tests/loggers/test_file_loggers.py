@@ -141,7 +141,9 @@ def test_rows_are_written_once_without_finalize_and_across_copies():
     del logger, child
     gc.collect()
     copy.log_metrics({"y": 3}, 3)
-    assert [row["step"] for row in rows(copy)] == ["0", "1", "2", "3"]
+    del copy
+    gc.collect()
+    assert [row["step"] for row in rows(CSVLogger("logs", version=0))] == ["0", "1", "2", "3"]
 
 
 def test_csv_on_a_remote_filesystem(tmp_path):

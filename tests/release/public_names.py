@@ -31,6 +31,9 @@ utilities.rank_zero utilities.serialization utilities.throughput"""
 # Lightning's paths lead to our loop classes, but these members are neither Lightning's nor documented.
 LOOP_INTERNALS = """attach begin_pass finish_interrupted listener log_epoch log_step needs_marks note_stop progress
 run_step set_length snapshot"""
+# The first release had these functions only to raise an error, so no call of them worked.
+ALWAYS_REFUSED = """remove_module_hooks convert_zero_checkpoint_to_fp32_state_dict ds_checkpoint_dir
+deepspeed_param_size"""
 
 
 def module_paths():
@@ -181,6 +184,8 @@ def faults_of(entries, path, root):
     if "product" in its_members and not hasattr(value, "product"):
         # The release refused to build this class whatever it was given, so no call of its constructor worked.
         takes, its_members = signature(value), {name: it for name, it in its_members.items() if name != "product"}
+    elif takes == "(*args, **kwargs)" and path.rpartition(".")[2] in ALWAYS_REFUSED.split():
+        takes = signature(value)
     yield from (f"{path} {fault}" for fault in broken_calls(takes, signature(value)))
     *_, relation, other = entries[path]
     if relation == "<" and other.startswith((root, "fulmen")) and not issubclass(value, pkgutil.resolve_name(other)):

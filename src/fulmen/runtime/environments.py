@@ -203,11 +203,11 @@ class KubeflowEnvironment(_Scheduled):
 
     @property
     def main_address(self) -> str:
-        return self._text("MASTER_ADDR")
+        return super().main_address if "RANK" in os.environ else self._text("MASTER_ADDR")
 
     @property
     def main_port(self) -> int:
-        return self._read("MASTER_PORT")
+        return super().main_port if "RANK" in os.environ else self._read("MASTER_PORT")
 
     @staticmethod
     def detect() -> bool:

@@ -69,6 +69,7 @@ class RunContext:
     """The parts of a Trainer that all loops share."""
 
     run: Any = None  # the `CurrentRun` of the latest fit
+    may_save = True  # False while `save_checkpoint` could only harm what the ranks have saved
     stops_now = False  # whether a signal has come to a fit that has no other rank to agree with
 
     def __init__(self, settings: Settings, strategy: Strategy, options: Options) -> None:

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fulmen.callbacks import Checkpoint
 from fulmen.core.logging import lend_logging
 from fulmen.profilers.profiler import PassThroughProfiler
 from fulmen.runtime.recompute import recomputing
@@ -67,9 +66,8 @@ def launch(trainer: Trainer, request: Request) -> Any:
             return spawned.adopt(trainer, request.context, launcher.launch(_run_spawned, trainer, request))
     except BaseException as error:
         trainer.state.status, trainer.state.stage = TrainerStatus.INTERRUPTED, None
-        for callback in trainer.callbacks if getattr(launcher, "returns_results", False) else ():
-            if not isinstance(callback, Checkpoint):  # it would save untrained weights over what the ranks saved
-                callback.on_exception(trainer, trainer.lightning_module, error)
+        if getattr(launcher, "returns_results", False):
+            spawned.report_failure(trainer, request.context, error)
         if not isinstance(error, KeyboardInterrupt):
             raise
         rank_zero_info("Interrupted by Ctrl-C.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from fulmen.callbacks import ModelCheckpoint
+from fulmen.callbacks import Checkpoint, ModelCheckpoint
 from fulmen.runtime.state import load_plain_state_dict
 from fulmen.trainer.context import RunContext
 from fulmen.utilities.apply_func import move_data_to_device
@@ -50,3 +50,14 @@ def adopt(trainer: Trainer, context: RunContext, outcome: dict[str, Any] | None)
         if state := outcome["callbacks"].get(callback.state_key):
             callback.load_state_dict(state)
     return outcome["results"]
+
+
+def report_failure(trainer: Trainer, context: RunContext, error: BaseException) -> None:
+    """Tell the launching process's callbacks. Its weights are untrained, and must not replace what the ranks saved."""
+    context.may_save = False
+    try:
+        for callback in trainer.callbacks:
+            if not isinstance(callback, Checkpoint):
+                callback.on_exception(trainer, trainer.lightning_module, error)
+    finally:
+        context.may_save = True

@@ -258,7 +258,8 @@ class Trainer(TrainerProperties, Members19, OlderMembers, PrivateMembers, Argpar
         if self.lightning_module is None:
             raise AttributeError("There is no module to save yet. Call `fit`, `validate`, `test` or `predict` first.")
         self._context.hooks.module = self.lightning_module
-        checkpoints.save(self, filepath, bool(weights_only), storage_options)
+        if self._context.may_save:
+            checkpoints.save(self, filepath, bool(weights_only), storage_options)
 
     @contextlib.contextmanager
     def init_module(self, empty_init: bool | None = None) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import signal
 import time
 import warnings
@@ -210,8 +211,9 @@ def test_one_rank_cannot_save_sharded_weights_and_never_waits_to(on_ranks, impat
     with pytest.raises(ProcessRaisedException, match="every rank must call `save_checkpoint`"):
         on_ranks(lambda _: fit(2, "fsdp", callbacks=[alone]))
     callbacks = [LambdaCallback(on_train_batch_start=fail), ModelCheckpoint(save_on_exception=True)]
-    with pytest.raises(ProcessRaisedException, match=r"AssertionError: the first error[^:]*$"):
+    with pytest.raises(ProcessRaisedException, match="AssertionError: the first error") as raised:
         on_ranks(lambda _: fit(2, "fsdp", callbacks=callbacks))
+    assert re.findall(r"^\w+Error", str(raised.value), re.MULTILINE) == ["AssertionError"]
 
 
 class Signal(L.Callback):
