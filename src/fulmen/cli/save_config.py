@@ -1,5 +1,7 @@
 """Keeps each run's full config beside its logs."""
 
+import inspect
+import itertools
 import os
 from typing import Any
 
@@ -9,13 +11,9 @@ from fulmen.core.module import LightningModule
 from fulmen.storage import files
 from fulmen.trainer.trainer import Trainer
 
-_OUR_OWN_FLAGS = {
-    "trainer.compile": False,
-    "trainer.pad_evaluation": None,
-    "trainer.replay_data": True,
-    "restore": None,
-    "gather": False,
-}
+# In the Trainer's signature, the flags that Lightning lacks come last, beginning with `compile`.
+_OWN_PARAMETERS = itertools.dropwhile(lambda it: it.name != "compile", inspect.signature(Trainer).parameters.values())
+_OUR_OWN_FLAGS = {"restore": None, "gather": False} | {f"trainer.{it.name}": it.default for it in _OWN_PARAMETERS}
 
 
 class SaveConfigCallback(Callback):
