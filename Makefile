@@ -55,14 +55,13 @@ test-clients: .venv-clients/clients.stamp .venv-vision/vision.stamp
 		.venv-clients/bin/python -m pytest tests/clients $(PYTEST_ARGS)
 
 # torch_xla works with one torch only, which is also the oldest that we support, so the core tests run there too,
-# without the slow ones that start whole jobs.
+# without the slow ones unless OLDEST_TORCH_MARKS is set to nothing.
 # The variables keep torch_xla on its CPU client and away from the cloud's metadata server.
-CORE_TESTS = $(addprefix tests/,callbacks data fabric legacy loggers metrics profilers runtime storage trainer tuner) \
-	--ignore tests/runtime/test_several_nodes.py \
-	--ignore tests/runtime/test_launching.py --ignore tests/trainer/resuming/test_resuming_ranks.py
+CORE_TESTS = $(addprefix tests/,callbacks data fabric legacy loggers metrics profilers runtime storage trainer tuner)
+OLDEST_TORCH_MARKS ?= not slow
 test-xla: .venv-xla/xla.stamp
 	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python $(PYTEST) tests/xla
-	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python $(PYTEST) $(CORE_TESTS)
+	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python $(PYTEST) $(CORE_TESTS) -m "$(OLDEST_TORCH_MARKS)"
 
 # With --cuda, a core test gets a CUDA device wherever it asks for the CPU. Each asks for one device or for two.
 ON_ONE_GPU = tests/trainer/test_fit.py tests/trainer/resuming/test_exact_resume.py tests/fabric/test_fabric.py \

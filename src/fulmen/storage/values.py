@@ -29,7 +29,7 @@ def has_finite_weights(module: torch.nn.Module) -> bool:
             ends = torch.stack([local.amin(every), local.amax(every)])  # unlike `isfinite`, these allocate nothing
             is_good = ends.isfinite() if isinstance(tensor, torch.nn.Parameter) else ~ends.isnan()
             verdicts.setdefault(local.device, []).append(is_good)
-    return all(bool(torch.stack(on_device).all()) for on_device in verdicts.values())
+    return all(bool(torch.stack(on_device).cpu().all()) for on_device in verdicts.values())
 
 
 def is_storable(data: Any) -> bool:
