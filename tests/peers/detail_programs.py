@@ -851,6 +851,51 @@ def hooks_that_do_not_fit_the_loaders():
     ]
 
 
+@program("1.9")
+def strategy_and_precision_that_take_the_optimizers_index():
+    calls = []
+
+    class Plugin(pl.plugins.PrecisionPlugin):
+        def backward(self, tensor, model, optimizer, optimizer_idx, *args, **kwargs):
+            calls.append(["precision.backward", optimizer is None, optimizer_idx, kwargs])
+            super().backward(tensor, model, optimizer, optimizer_idx, *args, **kwargs)
+
+        def optimizer_step(self, optimizer, model, optimizer_idx, closure, **kwargs):
+            calls.append(["precision.step", optimizer_idx])
+            return super().optimizer_step(optimizer, model, optimizer_idx, closure, **kwargs)
+
+    class Mine(strategies.SingleDeviceStrategy):
+        def backward(self, closure_loss, optimizer, optimizer_idx, *args, **kwargs):
+            calls.append(["strategy.backward", optimizer is None, optimizer_idx])
+            return super().backward(closure_loss, optimizer, optimizer_idx, *args, **kwargs)
+
+        def optimizer_step(self, optimizer, opt_idx, closure, model=None, **kwargs):
+            calls.append(["strategy.step", opt_idx])
+            return super().optimizer_step(optimizer, opt_idx, closure, model, **kwargs)
+
+    class Two(BoringModel):
+        training_epoch_end = None
+
+        def training_step(self, batch, batch_idx, optimizer_idx):
+            return self(batch).square().mean()
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD([it], 0.1) for it in self.parameters()]
+
+    class Manual(Two):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self(batch).square().mean(), retain_graph=True)
+            self.optimizers()[1].step()
+
+    for module in (Two(), Manual()):
+        runner = trainer(strategy=Mine(), plugins=Plugin(), max_steps=2, limit_val_batches=0)
+        runner.fit(module)
+        calls.append([type(runner.strategy) is Mine, [it.sum().item() for it in module.parameters()]])
+    return calls
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)

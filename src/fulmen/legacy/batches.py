@@ -106,6 +106,10 @@ class BatchRunner(TrainStep):
         self.context.progress.global_step += has_stepped and self._counts_batches
         return has_stepped
 
+    def index_of(self, optimizer: Any) -> int:
+        optimizer = getattr(optimizer, "_optimizer", optimizer)
+        return next((index for index, it in enumerate(self.trainer.optimizers) if it is optimizer), 0)
+
     def _active(self, batch_idx: int) -> list[int]:
         """With frequencies, the optimizers take turns."""
         if not self.frequencies:

@@ -16,6 +16,7 @@ from fulmen.legacy.end_hooks import SUCCESSORS, EndHooks
 from fulmen.legacy.notice import notice
 from fulmen.legacy.older.hooks import RemovedHooks
 from fulmen.legacy.outputs import EpochOutputs
+from fulmen.legacy.plugins import passing_optimizer_index
 from fulmen.legacy.signatures import Adapters
 from fulmen.metrics.store import Entry, MetricStore
 from fulmen.trainer.checks import BATCH_HOOK_ARGUMENTS
@@ -76,7 +77,8 @@ def engage(trainer: Trainer, context: RunContext, signs: list[str]) -> Iterator[
                 loop.store = HostStore(loop.store.training)
         context.own_loading = _own_loading(trainer)
         try:
-            yield
+            with passing_optimizer_index(context.strategy, step):
+                yield
         finally:
             context.own_loading, plain.position = {}, step.position
             plain.frequencies, epoch_loop.train_step = step.frequencies, plain

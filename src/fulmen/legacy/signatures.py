@@ -57,12 +57,8 @@ class Adapters:
             return False
         return accepts(hook, leading + {**ARGUMENTS_IN_2, **BATCH_HOOK_ARGUMENTS}[name] + 1 + (name == "backward"))
 
-    def _index(self, optimizer: Any) -> int:
-        optimizer = getattr(optimizer, "_optimizer", optimizer)
-        return next((index for index, it in enumerate(self.trainer.optimizers) if it is optimizer), 0)
-
     def on_before_optimizer_step(self, hook: Hook, *args: Any) -> None:
-        hook(*args, self._index(args[-1]))
+        hook(*args, self.step.index_of(args[-1]))
 
     optimizer_zero_grad = on_before_optimizer_step
 
@@ -73,17 +69,17 @@ class Adapters:
             facts = {name: value for name, value in facts.items() if name in names}
         if "using_native_amp" in names:
             facts["using_native_amp"] = "mixed" in self.trainer.precision_plugin.precision
-        hook(epoch, batch_idx, optimizer, self._index(optimizer), closure, **facts)
+        hook(epoch, batch_idx, optimizer, self.step.index_of(optimizer), closure, **facts)
 
     def backward(self, hook: Hook, loss: Any, *args: Any, **kwargs: Any) -> None:
         index = self.step.index
         hook(loss, None if index is None else self.trainer.optimizers[index], index, *args, **kwargs)
 
     def lr_scheduler_step(self, hook: Hook, scheduler: Any, metric: Any) -> None:
-        hook(scheduler, self._index(scheduler.optimizer), metric)
+        hook(scheduler, self.step.index_of(scheduler.optimizer), metric)
 
     def configure_gradient_clipping(self, hook: Hook, optimizer: Any, **settings: Any) -> None:
-        hook(optimizer, self._index(optimizer), **settings)
+        hook(optimizer, self.step.index_of(optimizer), **settings)
 
     def on_predict_epoch_end(self, hook: Hook, *args: Any) -> None:
         hook(*args, self.trainer.predict_loop._predictions)
