@@ -5,9 +5,7 @@ the few hooks that run inside its methods through `StrategyHooks`.
 """
 
 import contextlib
-import functools
-import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -21,15 +19,13 @@ from fulmen import _torch
 from fulmen.runtime.accelerators import Accelerator
 from fulmen.runtime.detour import through
 from fulmen.runtime.precision import NO_CONTEXT, Precision, clip_by_norm
-from fulmen.runtime.ranks import shutdown
 from fulmen.runtime.ranks.flags import Flags
 from fulmen.runtime.registry import Registry
-from fulmen.runtime.state import collect_state, load_plain_state_dict, missing_state, plain_state_dict, restore_state
-from fulmen.storage import shards
-from fulmen.storage.checkpoint_io import CheckpointIO, TorchCheckpointIO, WrappingCheckpointIO, load_through
+from fulmen.runtime.strategies.collectives import Collectives
+from fulmen.runtime.strategies.saving import Saving
+from fulmen.storage.checkpoint_io import CheckpointIO, WrappingCheckpointIO
 from fulmen.utilities.apply_func import apply_to_collection, move_data_to_device
 from fulmen.utilities.overrides import default_hook
-from fulmen.utilities.types import PathLike
 
 
 class _SkipInitialisation(TorchFunctionMode):
@@ -54,7 +50,7 @@ class StrategyHooks(Protocol):
     def has_transfer_hooks(self) -> bool: ...
 
 
-class Strategy:
+class Strategy(Collectives, Saving):
     """Places a module on its devices, runs its steps, and saves and loads its state."""
 
     # Defaults live on the class, so that a subclass can turn any of them into a property.
@@ -65,7 +61,6 @@ class Strategy:
     num_nodes: Any = 1
     cluster_environment: Any = None
     distributed_sampler_kwargs: Any = None
-    default_checkpoint_io: type[CheckpointIO] = TorchCheckpointIO
     _default_precision: type[Precision] = Precision
     collective_count: Any = 0
     is_distributed: Any = False
@@ -389,159 +384,6 @@ class Strategy:
 
     def on_exception(self, exception: BaseException) -> None:
         """Runs when this rank's run fails."""
-
-    # Collectives, which one process has no need of
-
-    def barrier(self, name: str | None = None) -> None:
-        """Wait for every rank."""
-
-    def broadcast(self, obj: Any, src: int = 0) -> Any:
-        """Rank `src`'s object, on every rank."""
-        return obj
-
-    def exchange(self, obj: Any, tag: str = "exchange") -> list[Any]:
-        """Every rank's picklable object, in rank order. Ranks that give different tags get an error."""
-        return [obj]
-
-    def meet(self, key: str, obj: Any = None, timeout: float | None = None) -> list[Any] | None:
-        """Like `exchange` if every rank calls it with this key. If one does not, the callers get None."""
-        return [obj]
-
-    def _gather_for_writer(self, tensors: dict[str, Tensor]) -> list[Any]:
-        """Every rank's host tensors, on each rank that writes checkpoints. Another may get None for all but its own."""
-        return self.exchange(tensors, "saving gradients")
-
-    def awaited_in(self, tag: str) -> bool | None:
-        """Whether other ranks' next collective is the exchange with this tag. None if no rank can say."""
-        return None
-
-    @default_hook
-    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        """Combine a tensor over the ranks."""
-        return tensor
-
-    def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        """Fabric's name for `reduce`."""
-        return self.reduce(tensor, group, reduce_op)
-
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        """Every rank's tensor, stacked along a new first dimension. One device adds no dimension."""
-        return tensor
-
-    def gather_ragged(self, tensor: Tensor) -> list[Tensor]:
-        """Every rank's tensor, whatever their shapes, in rank order."""
-        return [tensor]
-
-    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        """Whether all ranks say yes; with `all=False`, whether any does."""
-        return decision
-
-    # State
-
-    def get_module_state_dict(self, module: Module) -> dict[str, Any]:
-        """A module's state, with no wrapper's prefix in the keys."""
-        return plain_state_dict(module)
-
-    def load_module_state_dict(self, module: Module, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
-        """Load what `get_module_state_dict` returned, under any strategy."""
-        return load_plain_state_dict(module, state_dict, strict)
-
-    def get_optimizer_state(self, optimizer: Any) -> dict[str, Any]:
-        """An optimizer's state."""
-        if hasattr(optimizer, "consolidate_state_dict"):  # ZeRO, which gathers onto rank 0
-            optimizer.consolidate_state_dict()
-            return optimizer.state_dict() if self.is_global_zero else {}
-        return optimizer.state_dict()
-
-    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        """Load what `get_optimizer_state` returned, under any strategy."""
-        optimizer.load_state_dict(state)
-
-    def lightning_module_state_dict(self) -> dict[str, Any]:
-        """The state of the Trainer's module."""
-        return self.get_module_state_dict(self.lightning_module)
-
-    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        """Restore the Trainer's module from a checkpoint."""
-        self.load_module_state_dict(self.lightning_module, checkpoint["state_dict"], strict)
-
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        """The state of one of the Trainer's optimizers."""
-        return self.get_optimizer_state(optimizer)
-
-    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        """Restore the Trainer's optimizers from a checkpoint."""
-        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
-            self.load_optimizer_state(optimizer, state)
-
-    def save_checkpoint(
-        self,
-        checkpoint: Any = None,
-        filepath: Any = None,
-        storage_options: Any = None,
-        filter: Mapping[str, Callable[[str, Any], bool]] | None = None,
-        *,
-        path: PathLike | None = None,
-        state: Mapping[str, Any] | None = None,
-    ) -> None:
-        """Write the Trainer's `(checkpoint, filepath)`, or Fabric's `(path, state)` of live objects."""
-        if isinstance(checkpoint, (str, os.PathLike)):
-            path, state = checkpoint, filepath if state is None else state
-        if state is not None:
-            checkpoint, filepath = collect_state(dict(state), self._state_of), path
-            for key, keep in (filter or {}).items():
-                if isinstance(checkpoint[key], Mapping):
-                    checkpoint[key] = {name: value for name, value in checkpoint[key].items() if keep(name, value)}
-                    if not checkpoint[key]:
-                        del checkpoint[key]
-        with shutdown.postponed():
-            self._write(checkpoint, filepath, storage_options)
-
-    def load_checkpoint(
-        self, path: Any = None, state: Any = None, strict: bool = True, weights_only: bool | None = None, **alias: Any
-    ) -> dict[str, Any]:
-        """Read a checkpoint. Given Fabric's `state`, restore that in place and return only the rest."""
-        if isinstance(state, bool):  # the Trainer's form: (checkpoint_path, weights_only)
-            state, weights_only = None, state
-        path = alias["checkpoint_path"] if path is None else path
-        saved = self._read(path, weights_only)
-        if isinstance(state, (Module, Optimizer)):
-            self._restore(state, saved, strict)
-            return {}
-        if not state:
-            return saved
-        if strict and (problems := missing_state(state, saved)):
-            raise KeyError(f"{path} does not fit the state. {' '.join(problems)} Pass strict=False to skip those.")
-        return restore_state(state, saved, functools.partial(self._restore, strict=strict))
-
-    def remove_checkpoint(self, filepath: PathLike) -> None:
-        """Delete a checkpoint, on the first rank."""
-        if self.is_global_zero:
-            self.checkpoint_io.remove_checkpoint(filepath)
-
-    def _write(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any) -> None:
-        if self.is_global_zero:
-            self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
-
-    def _read(self, path: PathLike, weights_only: bool | None) -> dict[str, Any]:
-        if type(self.checkpoint_io) in (TorchCheckpointIO, self.default_checkpoint_io) and (
-            folder := shards.find_folder(path)
-        ):
-            return shards.read(shards.open_lazily(folder, weights_only))
-        return load_through(self.checkpoint_io, path, weights_only=weights_only)
-
-    def _state_of(self, obj: Any) -> Any:
-        if isinstance(obj, Module):
-            return self.get_module_state_dict(obj)
-        return self.get_optimizer_state(obj) if isinstance(obj, Optimizer) else obj.state_dict()
-
-    def _restore(self, obj: Any, saved: Any, strict: bool) -> None:
-        if isinstance(obj, Module):
-            self.load_module_state_dict(obj, saved, strict=strict)
-        elif isinstance(obj, Optimizer):
-            self.load_optimizer_state(obj, saved)
-        else:
-            obj.load_state_dict(saved)
 
 
 class SingleDeviceStrategy(Strategy):

@@ -1,0 +1,55 @@
+"""How ranks talk to each other, in the form for one process. `ParallelStrategy` overrides it for several."""
+
+from typing import Any
+
+from torch import Tensor
+
+from fulmen.utilities.overrides import default_hook
+
+
+class Collectives:
+    """The part of `Strategy` that communicates."""
+
+    def barrier(self, name: str | None = None) -> None:
+        """Wait for every rank."""
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        """Rank `src`'s object, on every rank."""
+        return obj
+
+    def exchange(self, obj: Any, tag: str = "exchange") -> list[Any]:
+        """Every rank's picklable object, in rank order. Ranks that give different tags get an error."""
+        return [obj]
+
+    def meet(self, key: str, obj: Any = None, timeout: float | None = None) -> list[Any] | None:
+        """Like `exchange` if every rank calls it with this key. If one does not, the callers get None."""
+        return [obj]
+
+    def _gather_for_writer(self, tensors: dict[str, Tensor]) -> list[Any]:
+        """Every rank's host tensors, on each rank that writes checkpoints. Another may get None for all but its own."""
+        return self.exchange(tensors, "saving gradients")
+
+    def awaited_in(self, tag: str) -> bool | None:
+        """Whether other ranks' next collective is the exchange with this tag. None if no rank can say."""
+        return None
+
+    @default_hook
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """Combine a tensor over the ranks."""
+        return tensor
+
+    def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """Fabric's name for `reduce`."""
+        return self.reduce(tensor, group, reduce_op)
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        """Every rank's tensor, stacked along a new first dimension. One device adds no dimension."""
+        return tensor
+
+    def gather_ragged(self, tensor: Tensor) -> list[Tensor]:
+        """Every rank's tensor, whatever their shapes, in rank order."""
+        return [tensor]
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        """Whether all ranks say yes; with `all=False`, whether any does."""
+        return decision
