@@ -95,6 +95,7 @@ bench: .venv-bench/bench.stamp
 	.venv-bench/bin/python benchmarks/recipe.py
 	.venv-bench/bin/python benchmarks/language_model.py
 	.venv-bench/bin/python benchmarks/memory.py
+	.venv-bench/bin/python benchmarks/history.py
 	.venv-bench/bin/python benchmarks/scaling.py
 
 clean:
