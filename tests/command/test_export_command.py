@@ -1,6 +1,8 @@
 """`fulmen export`, read back with the safetensors library."""
 
+import gc
 import os
+import weakref
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ from safetensors.torch import load_file
 from tokens import Words, assert_equal, batches_of, train, whole
 
 from fulmen.command import export
+from fulmen.storage import shards
 from fulmen.strategies import FSDPStrategy
 
 
@@ -36,6 +39,14 @@ def test_a_folder_of_shards(on_ranks):
     weights = on_ranks(run)[0]
     assert export.main(["shards", "a.safetensors"]) == 0
     assert_equal(load_file("a.safetensors"), weights)
+
+    stand_in = shards.open_lazily("shards", None)["state_dict"]["head.weight"]
+    gc.disable()
+    try:
+        tensor = weakref.ref(shards.read(stand_in))
+        assert tensor() is None, "each tensor must be freed before the next is read"
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ class _Folder:
         self.checkpoint = shards.open_lazily(path, None)
 
     def pieces(self, name: str) -> Iterator[Tensor]:
-        yield shards.read(_weights(self.checkpoint)[name])
+        return shards.read_by_rows(_weights(self.checkpoint)[name])
 
 
 def _weights(checkpoint: Any) -> Mapping[str, Any]:
@@ -106,6 +106,7 @@ def _write(source: _File | _Folder, weights: Mapping[str, Tensor], prefix: str, 
             for piece in source.pieces(name):
                 file.write(piece.detach().contiguous().reshape(-1).view(torch.uint8).numpy().data)
                 bar.update(piece.nbytes)
+                del piece  # before the next one is read
 
 
 @contextlib.contextmanager

@@ -52,10 +52,11 @@ def split_rows(batch: Any, size: int) -> list[Any]:
             " `split_batch(batch, micro_batch_size)` to return a list of its parts."
         )
 
-    def cut(value: Any, rows: slice) -> Any:
-        return value[rows] if _is_column(value) else map_children(value, lambda child: cut(child, rows))
+    return [_cut(batch, slice(start, start + size)) for start in range(0, counts.pop(), size)]
 
-    return [cut(batch, slice(start, start + size)) for start in range(0, counts.pop(), size)]
+
+def _cut(value: Any, rows: slice) -> Any:
+    return value[rows] if _is_column(value) else map_children(value, lambda child: _cut(child, rows))
 
 
 def weighted_mean(values: Sequence[Any], weights: Sequence[Any]) -> Any:

@@ -200,6 +200,7 @@ def _check_parts(folder: str, index: Any, rank: int, world_size: int) -> None:
         serialization.verify(stored)
         if hasattr(index.state_dict_metadata[place.fqn], "size"):  # torch's own reader, which gets these, has no limits
             serialization.check_expansion(stored)
+        del stored  # before the next one is read
 
 
 def verify(path: PathLike, rank: int = 0, world_size: int = 1, exchange: Exchange | None = None) -> tuple[Any, bool]:
@@ -292,3 +293,24 @@ def read(value: Any, layouts: Mapping[int, Tensor] | None = None) -> Any:
     with _plain_errors(DamagedCheckpointError, f"The sharded checkpoint {first.folder} could not be read"):
         dcp.load({sources[key].name: tensor for key, tensor in loaded.items()}, storage_reader=reader, no_dist=True)
     return apply_to_collection(value, Tensor, lambda tensor: loaded.get(id(tensor), tensor))
+
+
+def read_by_rows(stand_in: Tensor) -> Iterator[Tensor]:
+    """A stand-in's values in order: each rank's part in turn if the ranks split its rows, and else all at once."""
+    source = vars(stand_in).get("_source")
+    chunks = [] if source is None else source.index.state_dict_metadata[source.name].chunks
+    chunks = sorted((it for it in chunks if math.prod(it.sizes)), key=lambda it: tuple(it.offsets))
+    if source is None or len(chunks) < 2 or any(it.sizes[1:] != stand_in.shape[1:] for it in chunks):
+        yield read(stand_in)
+        return
+    parts = {place.offset: part for place, part in source.index.storage_data.items() if place.fqn == source.name}
+    rows = 0
+    for chunk in chunks:
+        piece = serialization.load(_stored_bytes(source.folder, parts[chunk.offsets]), "cpu", True)
+        if (chunk.offsets[0], piece.shape, piece.dtype) != (rows, chunk.sizes, stand_in.dtype):
+            break
+        rows += len(piece)
+        yield piece
+        del piece  # before the next one is read
+    if rows != len(stand_in):
+        raise DamagedCheckpointError(f"The parts of {source.name} in {source.folder} do not match the folder's index.")

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -97,13 +98,14 @@ def apply_to_collection(
     **kwargs: Any,
 ) -> Any:
     """A copy of a nested collection with `function` applied to every item of type `dtype`."""
+    return _apply(dtype, wrong_dtype or (), lambda item: function(item, *args, **kwargs), data)
 
-    def visit(item: Any) -> Any:
-        if isinstance(item, dtype) and not isinstance(item, wrong_dtype or ()):
-            return function(item, *args, **kwargs)
-        return map_children(item, visit)
 
-    return visit(data)
+def _apply(dtype: Any, wrong_dtype: Any, function: Callable[[Any], Any], item: Any) -> Any:
+    """An inner function that called itself would keep what `function` holds until the next garbage collection."""
+    if isinstance(item, dtype) and not isinstance(item, wrong_dtype):
+        return function(item)
+    return map_children(item, partial(_apply, dtype, wrong_dtype, function))
 
 
 def move_data_to_device(batch: Any, device: str | int | torch.device) -> Any:
@@ -119,17 +121,16 @@ def move_data_to_device(batch: Any, device: str | int | torch.device) -> Any:
         else:
             return kind(batch)
     # A copy to the host or to MPS that does not block could be read before it is complete.
-    non_blocking = device.type not in ("cpu", "mps")
+    return _move(device, device.type not in ("cpu", "mps"), batch)
 
-    def visit(item: Any) -> Any:
-        if isinstance(item, Tensor):
-            return item if item.device == device else item.to(device, non_blocking=non_blocking)
-        if callable(getattr(type(item), "to", None)):
-            moved = item.to(device)
-            return item if moved is None else moved
-        return map_children(item, visit)
 
-    return visit(batch)
+def _move(device: torch.device, non_blocking: bool, item: Any) -> Any:
+    if isinstance(item, Tensor):
+        return item if item.device == device else item.to(device, non_blocking=non_blocking)
+    if callable(getattr(type(item), "to", None)):
+        moved = item.to(device)
+        return item if moved is None else moved
+    return map_children(item, partial(_move, device, non_blocking))
 
 
 def read_scalars(values: Mapping[str, Any]) -> dict[str, Any]:
