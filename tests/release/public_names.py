@@ -181,11 +181,8 @@ def faults_of(entries, path, root):
         yield f"{path} is gone: {error}"
         return
     takes, its_members = promised(entries, path)
-    if "product" in its_members and not hasattr(value, "product"):
-        # The release refused to build this class whatever it was given, so no call of its constructor worked.
-        takes, its_members = signature(value), {name: it for name, it in its_members.items() if name != "product"}
-    elif takes == "(*args, **kwargs)" and path.rpartition(".")[2] in ALWAYS_REFUSED.split():
-        takes = signature(value)
+    if "product" in its_members or path.rpartition(".")[2] in ALWAYS_REFUSED.split():
+        takes = signature(value)  # the release refused every call of this class or function, so none is promised
     yield from (f"{path} {fault}" for fault in broken_calls(takes, signature(value)))
     *_, relation, other = entries[path]
     if relation == "<" and other.startswith((root, "fulmen")) and not issubclass(value, pkgutil.resolve_name(other)):

@@ -35,8 +35,11 @@ class BitsandbytesPrecision(Precision):
     """
 
     changes_layers = True
+    product = "bitsandbytes"  # public since the first release
 
-    def __init__(self, mode: str, dtype: torch.dtype | None = None, ignore_modules: set[str] | None = None) -> None:
+    def __init__(
+        self, mode: str = "nf4", dtype: torch.dtype | None = None, ignore_modules: set[str] | None = None
+    ) -> None:
         check_choice("mode", mode, _MODES, ValueError)
         _bitsandbytes()
         self.mode, self.ignore_modules = mode, ignore_modules or set()

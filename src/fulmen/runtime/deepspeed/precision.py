@@ -17,9 +17,10 @@ from fulmen.utilities.rank_zero import rank_zero_warn
 class DeepSpeedPrecision(Precision):
     """The engine computes in this format. With 16 bits, mixed or true, its optimizer keeps a float32 copy."""
 
+    product = "DeepSpeed"  # public since the first release
     engine: Any = None  # the latest that the strategy has built
 
-    def __init__(self, precision: str | int) -> None:
+    def __init__(self, precision: str | int = "32-true") -> None:
         self.precision = SHORT_NAMES.get(str(precision), str(precision))
         check_choice("precision", self.precision, [name for name in DTYPES if name != "64-true"], ValueError)
 

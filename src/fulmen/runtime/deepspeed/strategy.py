@@ -45,6 +45,7 @@ class DeepSpeedStrategy(ProcessGroupStrategy):
     """
 
     strategy_name = "deepspeed"
+    product = "DeepSpeed"  # public since the first release
     DEEPSPEED_ENV_VAR = "PL_DEEPSPEED_CONFIG_PATH"
     is_sharded = communicates_in_forward = holds_gradients = restore_checkpoint_after_setup = True
     allows_inference_mode = False
