@@ -388,6 +388,15 @@ def test_hparams_survive_yaml():
     assert hparams_files.load_hparams_from_yaml("h.yaml", use_omegaconf=False) == expected
 
 
+def test_yaml_holds_numpy_values_in_a_form_that_loads():
+    hparams = {"dtype": np.dtype("float32"), "weights": np.array([[1.0, 0.5]]), "vectors": np.zeros((200, 200))}
+    with pytest.warns(UserWarning, match="hyperparameter") as caught:
+        hparams_files.save_hparams_to_yaml("h.yaml", hparams)
+    assert ["'vectors'" in str(it.message) for it in caught] == [True]
+    expected = {"dtype": "float32", "weights": [[1.0, 0.5]], "vectors": "ndarray"}
+    assert hparams_files.load_hparams_from_yaml("h.yaml", use_omegaconf=False) == expected
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_yaml_reads_as_people_save_it(encoding):
     pathlib.Path("h.yaml").write_bytes("lr: 1e-3\r\nname: é\r\n".encode(encoding))

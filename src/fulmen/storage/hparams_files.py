@@ -30,6 +30,7 @@ _SEPARATORS = ",;\t"
 _VALUE_COLUMN = re.compile(r"v|(.*[ _])?(val(ue)?|setting)s?", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"[-+]?[\d.]+,\d+([eE][-+]?\d+)?")
 _FORMULA_STARTS = ("=", "+", "-", "@")
+_MOST_ARRAY_VALUES = 10_000
 
 
 def save_hparams_to_yaml(config_yaml: AnyPath, hparams: Any, use_omegaconf: bool = True) -> None:
@@ -205,6 +206,17 @@ def _as_mapping(hparams: Any) -> Mapping[Any, Any]:
     return vars(hparams) if isinstance(hparams, Namespace) else hparams
 
 
+def _without_numpy(value: Any) -> Any:
+    """A number, an array or a dtype in a form that people can read and that loads without running code."""
+    import numpy as np
+
+    if not isinstance(value, (np.ndarray, np.generic)):
+        return str(value) if isinstance(value, np.dtype) else value
+    if value.size > _MOST_ARRAY_VALUES:
+        raise ValueError(f"an array of more than {_MOST_ARRAY_VALUES} values would take long to write")
+    return value.tolist()
+
+
 @functools.cache
 def _dumper(resolve_configs: bool) -> Any:
     import yaml
@@ -214,8 +226,8 @@ def _dumper(resolve_configs: bool) -> Any:
             package = type(data).__module__.partition(".")[0]
             if package == "omegaconf" and sys.modules[package].OmegaConf.is_config(data):
                 data = sys.modules[package].OmegaConf.to_container(data, resolve=resolve_configs)
-            elif package == "numpy" and getattr(data, "shape", None) == ():
-                data = data.item()
+            elif package == "numpy":
+                data = _without_numpy(data)
             return super().represent_data(dict(data) if isinstance(data, AttributeDict) else data)
 
         def generate_anchor(self, node: Any) -> str:
