@@ -29,6 +29,7 @@ def check_spelling(context: RunContext, owners: list[Any]) -> None:
     for owner in owners:
         base = next((it for it in (LightningModule, LightningDataModule, Callback) if isinstance(owner, it)), None)
         classes = [it for it in type(owner).__mro__ if base is not None and it not in base.__mro__]
+        classes = [it for it in classes if not it.__module__.startswith("fulmen.")]
         own = {name for it in classes for name, value in vars(it).items() if inspect.isfunction(value)}
         own = {name for name in own if not name.startswith("_") and not hasattr(base, name)}
         hooks = {_spelt_alike(name): name for name in dir(base) if _HOOK.fullmatch(name)} if own else {}
@@ -47,8 +48,8 @@ def check_training_start(context: RunContext, batches: float) -> None:
     if settings.loggers and batches < settings.log_every_n_steps and not settings.fast_dev_run:
         context.warn_once(
             "log interval",
-            f"An epoch has {batches} batches, fewer than log_every_n_steps={settings.log_every_n_steps}, so some epochs"
-            " log no step values. Lower it to see them.",
+            f"An epoch has fewer batches ({batches}) than log_every_n_steps={settings.log_every_n_steps}, so some"
+            " epochs log no step values. Lower it to see them.",
         )
     # Frozen parts, and batch norm with fixed statistics, are in eval mode on purpose.
     idle = [
