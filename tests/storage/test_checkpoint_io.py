@@ -5,6 +5,8 @@ import threading
 import pytest
 import torch
 
+import fulmen as L
+from fulmen.demos.boring_classes import BoringModel
 from fulmen.storage.checkpoint_io import AsyncCheckpointIO, TorchCheckpointIO, WrappingCheckpointIO
 
 
@@ -57,6 +59,17 @@ def test_async_saves_what_was_there_at_the_call():
     assert (loaded["state_dict"]["weight"].tolist(), loaded["seen"], loaded["loss"]) == ([1, 1], [1], 0)
     assert loaded["tied"].data_ptr() == loaded["state_dict"]["weight"].data_ptr()
     assert loaded["state_dict"]._metadata == checkpoint["state_dict"]._metadata
+
+
+def test_a_save_after_the_fit_is_stored_or_fails_before_it_returns():
+    inner = Gated()
+    trainer = L.Trainer(accelerator="cpu", max_steps=1, barebones=True, plugins=[AsyncCheckpointIO(inner)])
+    trainer.fit(BoringModel())
+    threading.Timer(0.3, inner.gate.set).start()
+    trainer.save_checkpoint("a.ckpt")
+    assert torch.load("a.ckpt")["global_step"] == 1
+    with pytest.raises(OSError, match="No space"):
+        trainer.save_checkpoint("full.ckpt")
 
 
 def test_async_makes_a_third_save_wait():

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fulmen.dialect import current_dialect
 from fulmen.storage import files, stamps
+from fulmen.storage.checkpoint_io import wait_for_writes
 from fulmen.storage.values import has_finite_weights
 from fulmen.utilities.rank_zero import rank_zero_warn
 
@@ -141,7 +142,7 @@ class CheckpointFiles:
     @staticmethod
     def _link_checkpoint(trainer: Trainer, filepath: str, linkpath: str) -> None:
         if trainer.is_global_zero:
-            _wait_for_writes(trainer)
+            wait_for_writes(trainer.strategy.checkpoint_io)
             staged = f"{linkpath}.link"
             files.remove(staged)
             try:
@@ -166,7 +167,3 @@ class CheckpointFiles:
 
     def _remove_checkpoint(self, trainer: Trainer, filepath: str) -> None:
         trainer.strategy.remove_checkpoint(filepath)
-
-
-def _wait_for_writes(trainer: Trainer) -> None:
-    getattr(trainer.strategy.checkpoint_io, "wait", lambda: None)()

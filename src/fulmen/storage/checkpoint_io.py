@@ -52,6 +52,11 @@ def load_through(io: CheckpointIO, path: AnyPath, **options: Any) -> dict[str, A
     return io.load_checkpoint(path, **given)
 
 
+def wait_for_writes(io: CheckpointIO) -> None:
+    """Return once all that `io` has been given is stored. Only a plugin that works in the background has to wait."""
+    getattr(io, "wait", lambda: None)()
+
+
 class TorchCheckpointIO(CheckpointIO):
     """The default: one file in `torch.save`'s format, on any filesystem that fsspec knows."""
 

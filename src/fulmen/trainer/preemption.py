@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 
 from fulmen.runtime.environments import SLURMEnvironment
+from fulmen.storage.checkpoint_io import wait_for_writes
 from fulmen.storage.run_records import whole_path
 from fulmen.trainer.resuming import checkpoints, markers
 from fulmen.trainer.resuming.identity import savers_of
@@ -116,7 +117,7 @@ def _save_cut_off(trainer: Trainer, frames: list[Any]) -> None:
         _save_and_requeue(trainer, together=False)
     else:
         _save_last(trainer, "in the middle of an epoch", together=False)
-    _wait_for_writes(trainer)
+    wait_for_writes(trainer.strategy.checkpoint_io)
 
 
 def _note(trainer: Trainer, flags: Any) -> None:
@@ -183,15 +184,11 @@ def _save(trainer: Trainer, path: str, together: bool) -> None:
         checkpoints.save(trainer, path, False, None, may_be_alone=True)
 
 
-def _wait_for_writes(trainer: Trainer) -> None:
-    getattr(trainer.strategy.checkpoint_io, "wait", lambda: None)()
-
-
 def _save_and_requeue(trainer: Trainer, together: bool) -> None:
     number = max(markers.requeue_checkpoints(trainer.default_root_dir), default=0) + 1
     number = trainer.strategy.broadcast(number) if together else number
     _save(trainer, os.path.join(trainer.default_root_dir, f"hpc_ckpt_{number}.ckpt"), together)
-    _wait_for_writes(trainer)
+    wait_for_writes(trainer.strategy.checkpoint_io)
     if trainer.is_global_zero or not together:
         _slurm(trainer).requeue()
 

@@ -11,12 +11,14 @@ from fulmen.callbacks import Checkpoint, EarlyStopping
 from fulmen.core.hparams import HyperparametersMixin
 from fulmen.runtime import buckets, frozen
 from fulmen.runtime.ranks import shutdown
+from fulmen.storage.checkpoint_io import wait_for_writes
 from fulmen.storage.migrations import FORMAT_VERSION, upgraded
 from fulmen.storage.stamps import stamp_in
 from fulmen.trainer.progress import BATCH_END, EPOCH_END, EPOCH_START
 from fulmen.trainer.resuming import resume
 from fulmen.trainer.resuming.loop_state import dump_loops, load_tallies, read_progress
 from fulmen.trainer.resuming.position import capture
+from fulmen.trainer.states import TrainerStatus
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 from fulmen.utilities.rank_zero import rank_zero_warn
 
@@ -64,6 +66,8 @@ def save(trainer: Trainer, path: Any, weights_only: bool, storage_options: Any, 
             strategy.checkpoint_io.save_checkpoint(checkpoint, path)
     else:
         strategy.save_checkpoint(checkpoint, path, storage_options=storage_options)
+    if trainer.state.status != TrainerStatus.RUNNING:  # no teardown follows that would wait, or report a failure
+        wait_for_writes(strategy.checkpoint_io)
     if positions is not None and not trainer.interrupted:
         strategy.barrier("Trainer.save_checkpoint")
 
