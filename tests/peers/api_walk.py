@@ -117,7 +117,7 @@ def compare(api):
             continue
         if isinstance(theirs, list):
             gaps |= {f"{short}({argument})": gap for argument, gap in signature_gaps(theirs, ours)}
-        elif not getattr(ours, "product", None):  # not one of the classes that only refuse
+        elif "Unsupported" not in [it.__name__ for it in getattr(ours, "__mro__", ())]:  # those only refuse
             for member, details in theirs.items():
                 label = f"{side}.{details['owner']}.{member}"
                 if not (hasattr(ours, member) or (not details["parameters"] and has_attribute(ours, member))):

@@ -70,9 +70,11 @@ if sys.argv[1] == "write":
     defaults = {path: {k: v for k, v in parser_for(path).get_defaults().items() if type(v) in plain} for path in paths}
     pathlib.Path("defaults.json").write_text(json.dumps(defaults))
 else:
+    from fulmen.runtime.unsupported import Unsupported
+
     refused = {}
     for path, settings in json.loads(pathlib.Path("defaults.json").read_text()).items():
-        if not getattr(eval(f"pl.{path}"), "product", None):  # those only refuse
+        if not issubclass(eval(f"pl.{path}"), Unsupported):  # those only refuse
             ours = parser_for(path).get_defaults()
             refused |= {path: lacking} if (lacking := [name for name in settings if name not in ours]) else {}
     print(json.dumps(refused))
