@@ -641,6 +641,20 @@ def fsdp_settings():
     return repr(strategy.cpu_offload), repr(strategy.sharding_strategy), configs[0] == config(configs[0].scheduler)
 
 
+@program("1.9")
+def fsdp_offload_of_1_9():
+    return [repr(strategies.DDPFullyShardedNativeStrategy(cpu_offload=it).cpu_offload) for it in (True, False, None)]
+
+
+@program()
+def cuda_devices_on_a_tpu():
+    def build(runner, package):
+        strategy = package.strategies.DDPStrategy(parallel_devices=[torch.device("cuda", 0)])
+        return refusal(runner, accelerator="tpu", strategy=strategy)
+
+    return build(pl.Trainer, pl), build(lf.Fabric, lf)
+
+
 @program()
 def environments():
     kinds = lf.plugins.environments
@@ -783,6 +797,15 @@ def classes_on_the_command_line():
         "DeviceStatsMonitor" in callback_names(given),
         OLD and command_line("tune").subcommand,
     )
+
+
+@program()
+def options_of_a_default_strategy():
+    from jsonargparse import lazy_instance
+
+    defaults = {"strategy": lazy_instance(strategies.DDPStrategy, process_group_backend="nccl")}
+    cli = command_line("--trainer.strategy.process_group_backend=gloo", trainer_defaults=defaults, run=False)
+    return isinstance(cli.trainer.strategy, strategies.DDPStrategy), cli.trainer.strategy.process_group_backend
 
 
 @program("2")
