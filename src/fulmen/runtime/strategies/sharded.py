@@ -20,7 +20,7 @@ from fulmen.runtime.sharded_gradients import updating_a_mixture
 from fulmen.runtime.state import like, plain_key, plain_state_dict
 from fulmen.runtime.strategies.parallel import DEFAULT_TIMEOUT, ProcessGroupStrategy
 from fulmen.storage import shards
-from fulmen.storage.checkpoint_io import AsyncCheckpointIO, TorchCheckpointIO
+from fulmen.storage.checkpoint_io import AsyncCheckpointIO, TorchCheckpointIO, wait_for_writes
 from fulmen.utilities.apply_func import apply_to_collection
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.rank_zero import rank_zero_warn
@@ -227,7 +227,7 @@ class ShardedStrategy(ProcessGroupStrategy):
             shards.save(checkpoint, path, exchange.rank, exchange, write_tensors)
 
     def _read(self, path: PathLike, weights_only: bool | None) -> dict[str, Any]:
-        getattr(self.checkpoint_io, "wait", lambda: None)()
+        wait_for_writes(self.checkpoint_io)
         folder = shards.find_folder(path)
         if folder is None:
             return super()._read(path, weights_only)

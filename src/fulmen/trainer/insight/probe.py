@@ -13,6 +13,7 @@ import torch
 from fulmen._torch import is_dtensor
 from fulmen.core.callback import Callback
 from fulmen.loggers.logger import DummyLogger
+from fulmen.storage.checkpoint_io import wait_for_writes
 from fulmen.utilities.apply_func import leaves
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ class Probe(Callback):
         self.batches += 1
         if self.batches == self.plan.get("save_after"):
             trainer.save_checkpoint(os.path.join(self.plan["folder"], "probe.ckpt"))
-            getattr(trainer.strategy.checkpoint_io, "wait", lambda: None)()
+            wait_for_writes(trainer.strategy.checkpoint_io)
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._note_state(trainer)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from fulmen.storage.checkpoint_io import wait_for_writes
 from fulmen.trainer.resuming.checkpoints import restore_modules
 from fulmen.utilities.overrides import accepted
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
@@ -18,7 +19,7 @@ def restore_best_weights(trainer: Trainer, weights_only: bool | None) -> None:
     if saver is None or trainer.fast_dev_run:
         return
     strategy = trainer.strategy
-    getattr(strategy.checkpoint_io, "wait", lambda: None)()
+    wait_for_writes(strategy.checkpoint_io)
     if not (path := strategy.broadcast(saver.best_model_path)):
         rank_zero_warn(f"restore_best=True keeps the last weights, as no checkpoint was ranked by {saver.monitor!r}.")
         return
