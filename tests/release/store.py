@@ -9,13 +9,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-import public_names
 import stored_runs
 import torch
 
 HERE = Path(__file__).resolve().parent
 RELEASES = HERE / "releases"
-PICKLES = ["module", "fitted-module", "trainer", "fitted-trainer", "fitted-manual-trainer"]
+PICKLES = ["module", "fitted-module", "trainer", "fitted-trainer", "fitted-manual-trainer", "fitted-guarded-trainer"]
 # Under the alias, pickles name Lightning's modules in place of ours.
 ALIAS_ROOTS = {"2": "lightning.pytorch", "1.9": "pytorch_lightning"}
 
@@ -33,27 +32,13 @@ def under_alias(dialect, program, *arguments):
     return python("-m", "fulmen", "run", "--dialect", dialect, "-c", imports + program, *arguments)
 
 
-def write_lines(name, lines):
-    Path(name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
-
-
 def write_outcome(name, outcome):
-    write_lines(f"{name}.json", [json.dumps(outcome, indent=0)])
+    Path(f"{name}.json").write_text(json.dumps(outcome, indent=0) + "\n", encoding="utf-8")
 
 
 def enter(folder):
     folder.mkdir(parents=True)
     os.chdir(folder)
-
-
-def store_names():
-    write_lines("modules.txt", public_names.module_paths())
-    write_lines("names.txt", entries := list(public_names.describe()))
-    program = "import json, public_names; print(json.dumps(list(public_names.describe())))"
-    in_1_9 = json.loads(python("-c", program, FULMEN_DIALECT="1.9"))
-    write_lines("names-1.9.txt", [entry for entry in in_1_9 if entry not in entries])
-    commands = [[], ["run"], ["inspect"]]
-    write_lines("commands.txt", [" ".join([*it, *public_names.command_words(*it)]) for it in commands])
 
 
 def store_pickle(kind):
@@ -62,8 +47,6 @@ def store_pickle(kind):
 
 
 def store(release):
-    enter(release)
-    store_names()
     enter(release / "pickles")
     for kind in PICKLES:
         store_pickle(kind)

@@ -254,6 +254,8 @@ def to_pickle(kind):
     module_class = TwoOptimizers if os.environ.get("FULMEN_DIALECT") == "1.9" else Automatic
     module = Manual() if "manual" in kind else module_class()
     flags = {"accumulate_grad_batches": 1} if "manual" in kind else {"gradient_clip_val": 0.5}
+    if "guarded" in kind:
+        flags |= {"on_nonfinite": "skip", "micro_batch_size": 1}
     shown = {"enable_progress_bar": True, "enable_model_summary": True, "logger": CSVLogger(ROOT, version=0)}
     trainer = make_trainer(LearningRateMonitor(), max_epochs=1, **flags, **shown)
     if "fitted" in kind:
