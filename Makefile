@@ -64,7 +64,7 @@ test-xla: .venv-xla/xla.stamp
 	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python $(PYTEST) $(CORE_TESTS) -m "$(OLDEST_TORCH_MARKS)"
 
 # With --cuda, a core test gets a CUDA device wherever it asks for the CPU. Each asks for one device or for two.
-ON_ONE_GPU = tests/trainer/test_fit.py tests/trainer/resuming/test_exact_resume.py tests/fabric/test_fabric.py \
+ON_ONE_GPU = tests/trainer/test_fit.py tests/trainer/checkpoints/test_exact_resume.py tests/fabric/test_fabric.py \
 	tests/metrics/test_self_log.py
 ON_TWO_GPUS = tests/runtime/test_trainer_strategies.py tests/runtime/test_sharding.py tests/command/test_doctor.py
 FEWER_SEEDS = RESUME_SEEDS=6

@@ -7,11 +7,10 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from fulmen._moved import serve_old_paths
-from fulmen.compat import finder
+from fulmen.names import finder
 
 if TYPE_CHECKING:
-    from fulmen import (  # noqa: F401
+    from fulmen import (  # type: ignore[attr-defined]  # noqa: F401
         accelerators,
         callbacks,
         cli,
@@ -69,9 +68,6 @@ _SUBMODULES = {*__all__, "cli", "core", "data", "demos", "fabric", "loops", "ove
     _HOMES
 )
 
-# `torch.cuda.is_available()` then leaves CUDA unstarted, so a program that asks it can still fork.
-os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-serve_old_paths()
 finder.install(())
 # Without this, `torch.cuda.is_available()` starts the driver, and ranks that are forked later cannot use CUDA.
 # Notebooks call it all the time, and so does building a `GradScaler`.

@@ -20,8 +20,8 @@ import pytest
 import torch
 
 import fulmen
-from fulmen.compat import paths
 from fulmen.demos import BoringModel
+from fulmen.names import paths
 
 pytestmark = pytest.mark.slow
 

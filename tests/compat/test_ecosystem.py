@@ -9,13 +9,13 @@ import traceback
 import pytest
 import torch
 import torchmetrics
+from fulmen.fabric.loggers import Logger as FabricLogger
+from fulmen.fabric.plugins.collectives import TorchCollective
 from small import Rows, Small, assert_same_weights, fitted, loader, module, quiet
 
 import fulmen as L
-from fulmen.compat import paths
-from fulmen.fabric.loggers import Logger as FabricLogger
-from fulmen.fabric.plugins.collectives import TorchCollective
 from fulmen.loggers import Logger
+from fulmen.names import paths
 
 
 def test_every_path_of_lightnings_works_under_our_name():
@@ -31,7 +31,7 @@ def test_every_path_of_lightnings_works_under_our_name():
 
 def test_the_stubs_for_type_checkers_are_current():
     built = runpy.run_path(str(pathlib.Path(__file__).parents[2] / "docs" / "build_stubs.py"))
-    assert {path: path.read_text() for path in built["SOURCE"].rglob("*.pyi")} == built["stubs"]()
+    assert {path: path.read_text() for path in built["STUBS"].rglob("*.pyi")} == built["stubs"]()
 
 
 @pytest.mark.slow

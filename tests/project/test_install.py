@@ -16,9 +16,10 @@ import importlib.metadata, pathlib, sys
 import fulmen, lightning as L
 from lightning.pytorch.demos.boring_classes import BoringModel
 package = pathlib.Path(fulmen.__file__).parent
+is_typed = (package / "py.typed").exists() and (package / "pytorch/callbacks/__init__.pyi").exists()
 trainer = L.Trainer(max_steps=3, logger=False, enable_progress_bar=False)
 trainer.fit(BoringModel())
-print(package.is_relative_to(sys.prefix), (package / "py.typed").exists(), trainer.global_step)
+print(package.is_relative_to(sys.prefix), is_typed, trainer.global_step)
 print(importlib.metadata.version("pytorch-lightning"))
 """
 
@@ -34,7 +35,8 @@ def run(*command):
 def test_an_installed_copy_trains(source, tmp_path):
     # A repository of the working tree, so that what is tested is what is there now, less what git ignores.
     repository = tmp_path / "repository"
-    shutil.copytree(CHECKOUT / "src", repository / "src")
+    for name in ("src", "stubs"):
+        shutil.copytree(CHECKOUT / name, repository / name)
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(CHECKOUT / name, repository)
     git = ("git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@localhost")

@@ -14,8 +14,8 @@ SOURCE = pathlib.Path(fulmen.__file__).parent
 # A module may import from its own package and from earlier rows. The alias's table and finder are first because
 # they name our modules only as text.
 LAYERS = [
-    ["compat.__init__", "compat.paths", "compat.finder"],
-    ["_torch", "dialect", "_moved"],
+    ["dialect", "_torch"],
+    ["names"],
     ["utilities", "storage"],
     ["history"],
     ["runtime"],
@@ -72,7 +72,7 @@ def test_imports_point_one_way():
 
 def test_private_names_of_torch_are_used_in_one_file():
     found = []
-    for path in set(SOURCE.rglob("*.py")) - {SOURCE / "_torch.py"}:
+    for path in set(SOURCE.rglob("*.py")) - set(SOURCE.glob("_torch/*.py")):
         for node in ast.walk(ast.parse(path.read_text())):
             names = [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
             if isinstance(node, (ast.Import, ast.ImportFrom)):

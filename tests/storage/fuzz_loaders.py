@@ -22,7 +22,7 @@ import omegaconf
 import psutil
 import torch
 
-from fulmen import _torch
+from fulmen._torch import private
 from fulmen.storage import hparams_files, pickling, serialization
 
 MEGABYTE = 2**20
@@ -30,7 +30,7 @@ SECONDS_PER_FILE = 10  # of processor time
 NAMES = sorted(
     {
         *(f"{module}.{name}" for module, names in pickling._ORDINARY.items() for name in names.split()),
-        *(it for it in _torch.safe_globals() if not it.startswith(("torch.cuda", "torch.distributed", "torch._dyn"))),
+        *(it for it in private.safe_globals() if not it.startswith(("torch.cuda", "torch.distributed", "torch._dyn"))),
         *pickling._STAND_INS,
     }
 )

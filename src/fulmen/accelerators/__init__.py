@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from fulmen.compat.paths import names_of_lightning
+from fulmen.names.paths import names_of_lightning
 from fulmen.runtime.accelerators import (
     Accelerator,
     AcceleratorRegistry,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from torch.optim import Optimizer
 
-from fulmen._torch import BatchNorm, child_table, tensor_tables
+from fulmen._torch.private import BatchNorm, child_table, tensor_tables
 from fulmen.core.callback import Callback
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.overrides import parameters_of

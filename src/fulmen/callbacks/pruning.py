@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from torch.nn.utils import prune
 
-from fulmen._torch import pruned_names
+from fulmen._torch.private import pruned_names
 from fulmen.core.callback import Callback
 from fulmen.dialect import current_dialect
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice

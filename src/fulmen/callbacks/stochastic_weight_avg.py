@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import swa_utils
 
-from fulmen._torch import BatchNorm
+from fulmen._torch.private import BatchNorm
 from fulmen.callbacks.weight_averaging import refuse_sharding
 from fulmen.core.callback import Callback
 from fulmen.core.optimizer import LRSchedulerConfig

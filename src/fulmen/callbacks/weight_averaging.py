@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim.swa_utils import AveragedModel
 
-from fulmen._torch import is_dtensor
+from fulmen._torch.private import is_dtensor
 from fulmen.core.callback import Callback
 from fulmen.runtime.state import plain_key
 from fulmen.runtime.strategies.sharded import ShardedStrategy, reshard

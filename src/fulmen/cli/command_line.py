@@ -16,11 +16,11 @@ from fulmen.cli import instantiate
 from fulmen.cli.parser import AUTOMATIC, ArgsType, LightningArgumentParser, keeping_nulls, summary_of
 from fulmen.cli.save_config import SaveConfigCallback
 from fulmen.cli.untrusted import only_known_classes
-from fulmen.compat import finder
 from fulmen.core.callback import Callback
 from fulmen.core.datamodule import LightningDataModule
 from fulmen.core.module import LightningModule
 from fulmen.dialect import current_dialect
+from fulmen.names import finder
 from fulmen.storage import serialization
 from fulmen.trainer.trainer import Trainer
 from fulmen.utilities.exceptions import MisconfigurationException, did_you_mean

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from fulmen.compat import finder
+from fulmen.names import finder
 from fulmen.storage import limits
 
 _MARKS = (

@@ -8,8 +8,8 @@ import typing
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from fulmen.compat import paths
 from fulmen.core.datamodule import LightningDataModule
+from fulmen.names import paths
 from fulmen.storage import known
 
 

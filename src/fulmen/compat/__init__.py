@@ -1,14 +1,15 @@
 """The import alias: `lightning`, `pytorch_lightning` and `lightning_fabric` resolve to fulmen.
 
-`paths.txt` maps Lightning's import paths to our modules, and `finder` serves them. The stubs, first on `PYTHONPATH`,
-bring the finder into child processes, and their `dist-info` folders answer questions about the installed version.
+`fulmen.names` maps Lightning's import paths to our modules, and serves them. The stubs, first on `PYTHONPATH`,
+bring its finder into child processes, and their `dist-info` folders answer questions about the installed version.
 The other modules here hold names that exist only for compatibility.
 """
 
 import os
 import sys
 
-from fulmen.compat.paths import ROOTS
+from fulmen.names import finder
+from fulmen.names.paths import ROOTS
 
 DIALECTS = ("2", *(f"1.{minor}" for minor in range(9, -1, -1)))
 _STUBS = os.path.join(os.path.dirname(__file__), "stubs")
@@ -20,8 +21,6 @@ def alias(dialect: str | None = None) -> None:
     Call it before anything imports Lightning. `dialect` is "2", or "1.0" to "1.9". It defaults to `FULMEN_DIALECT`,
     then to the version of an installed Lightning, then to "2".
     """
-    from fulmen.compat import finder
-
     for root in ROOTS:
         if sys.modules.get(root) is not None and not finder.is_served(root):
             raise RuntimeError(

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from fulmen.metrics.store import Entry
+from fulmen.trainer.checkpoints import restoring, saving
 from fulmen.trainer.context import RunContext
 from fulmen.trainer.defaults import make_loggers, ordered
-from fulmen.trainer.resuming import checkpoints
 from fulmen.utilities.overrides import accepted
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class CheckpointConnector:
 
     def dump_checkpoint(self, weights_only: bool | None = False) -> dict[str, Any]:
         """A checkpoint's contents, with no word to other ranks. It resumes as one from Lightning does."""
-        return checkpoints.dump(self.trainer, bool(weights_only))
+        return saving.dump(self.trainer, bool(weights_only))
 
     def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
         load = self.trainer.strategy.load_checkpoint
@@ -45,11 +45,11 @@ class CheckpointConnector:
 
     def _restore(self, *parts: str) -> None:
         if self._loaded_checkpoint:
-            checkpoints.restore_modules(self.trainer, self._loaded_checkpoint, frozenset(parts))
+            restoring.restore_modules(self.trainer, self._loaded_checkpoint, frozenset(parts))
 
     def _restore_training(self, *parts: str) -> None:
         if self._loaded_checkpoint:
-            checkpoints.restore_training(self.trainer, self._loaded_checkpoint, frozenset(parts))
+            restoring.restore_training(self.trainer, self._loaded_checkpoint, frozenset(parts))
 
     def restore_model(self) -> None:
         self._restore("weights")

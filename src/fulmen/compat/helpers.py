@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fulmen import _torch
+from fulmen._torch import private
 from fulmen.data.sizes import sized_len
 from fulmen.loggers.logger import storable
 from fulmen.runtime.accelerators import CUDAAccelerator, MPSAccelerator
@@ -173,7 +173,7 @@ def get_nvidia_gpu_stats(device: Any) -> dict[str, float]:
     """One GPU's load, memory, fan and temperatures, as nvidia-smi reports them. A figure that it lacks is 0."""
     if shutil.which("nvidia-smi") is None:
         raise FileNotFoundError("nvidia-smi is not on PATH.")
-    index = _torch.device_index(device)
+    index = private.device_index(device)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     command = ["nvidia-smi", f"--query-gpu={','.join(_GPU_UNITS)}", "--format=csv,nounits,noheader"]
     row = subprocess.check_output([*command, f"--id={visible.split(',')[index] if visible else index}"], text=True)
@@ -206,16 +206,16 @@ def from_compiled(model: Any) -> Any:
     """The module inside `torch.compile`'s wrapper, with its steps compiled."""
     if not hasattr(model, "dynamo_ctx"):
         raise ValueError(f"`from_compiled` takes what `torch.compile` returned, not a {type(model).__name__}.")
-    module = _torch.uncompiled(model)
+    module = private.uncompiled(model)
     vars(module).update({name: model.dynamo_ctx(getattr(module, name)) for name in _COMPILED_METHODS})
     return module
 
 
 def to_uncompiled(model: Any) -> Any:
     """Undo `torch.compile` and `from_compiled`."""
-    module = _torch.uncompiled(model)
+    module = private.uncompiled(model)
     for name in _COMPILED_METHODS:
-        if _torch.is_compiled_function(vars(module).get(name)):
+        if private.is_compiled_function(vars(module).get(name)):
             delattr(module, name)
     return module
 

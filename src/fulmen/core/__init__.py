@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from fulmen.compat.paths import names_of_lightning
 from fulmen.core.callback import Callback
 from fulmen.core.datamodule import LightningDataModule
 from fulmen.core.module import LightningModule
+from fulmen.names.paths import names_of_lightning
 
 __all__ = ["Callback", "LightningDataModule", "LightningModule"]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulmen._torch import break_graph, never_compile
+from fulmen._torch.private import break_graph, never_compile
 from fulmen.metrics.objects import is_metric
 from fulmen.metrics.store import Options
 from fulmen.metrics.sync import reduce_as_logged

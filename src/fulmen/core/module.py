@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fulmen._torch import zero_grad
+from fulmen._torch.shortcuts import zero_grad
 from fulmen.core import export
 from fulmen.core.device import DeviceDtypeModuleMixin
 from fulmen.core.hooks import CheckpointHooks, DataHooks, Hooks19, ModelHooks

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from fulmen._torch import zero_grad
-from fulmen.compat.paths import names_of_lightning
+from fulmen._torch.shortcuts import zero_grad
+from fulmen.names.paths import names_of_lightning
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice, did_you_mean
 from fulmen.utilities.overrides import default_hook, is_overridden
 from fulmen.utilities.rank_zero import rank_zero_warn

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from fulmen._torch import inner_schedulers
+from fulmen._torch.private import inner_schedulers
 
 # What schedulers keep in each parameter group, and in lists of their own that have an entry for each group.
 _RATE_KEYS = ("initial_lr", "max_lr", "min_lr")

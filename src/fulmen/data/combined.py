@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from fulmen._torch import stop_workers
+from fulmen._torch.private import stop_workers
 from fulmen.data.sizes import sized_len
 from fulmen.dialect import current_dialect
 from fulmen.utilities.apply_func import map_children

@@ -17,7 +17,7 @@ from torch.utils.data import (
     default_collate,
 )
 
-from fulmen._torch import index_source
+from fulmen._torch.private import index_source
 from fulmen.data.samplers import AlignedBatchSampler, RecordingBatchSampler, ShardSampler
 
 _SAMPLERS = (SequentialSampler, RandomSampler, DistributedSampler, ShardSampler)

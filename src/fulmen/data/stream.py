@@ -14,7 +14,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, TensorDataset
 
-from fulmen._torch import has_running_workers, index_source, skipping_batches, stop_workers, without_profiler_range
+from fulmen._torch.private import has_running_workers, index_source, skipping_batches, stop_workers
+from fulmen._torch.shortcuts import without_profiler_range
 from fulmen.data.in_memory import indexed_batches
 from fulmen.data.randomness import Randomness, global_checksums
 from fulmen.data.reshard import (

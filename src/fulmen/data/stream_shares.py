@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from fulmen._torch import outside_worker
+from fulmen._torch.private import outside_worker
 from fulmen.data.samplers import with_attributes
 from fulmen.data.sizes import has_iterable_dataset, sized_len
 from fulmen.utilities.exceptions import MisconfigurationException

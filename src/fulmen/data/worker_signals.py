@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from multiprocessing.sharedctypes import RawValue
 from typing import Any
 
-from fulmen._torch import after_worker_signal_setup
+from fulmen._torch.private import after_worker_signal_setup
 
 
 class Shield:

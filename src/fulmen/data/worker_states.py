@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from fulmen._torch import before_each_pass
+from fulmen._torch.private import before_each_pass
 from fulmen.data.own_state import Watch, digest, generators_in
 from fulmen.utilities.seed import generator_state, rng_state, set_generator_state, set_rng_state
 

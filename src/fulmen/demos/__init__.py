@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from fulmen.compat.paths import names_of_lightning
 from fulmen.demos.boring_classes import BoringDataModule, BoringModel, DemoModel
+from fulmen.names.paths import names_of_lightning
 
 __all__ = ["BoringDataModule", "BoringModel", "DemoModel"]
 

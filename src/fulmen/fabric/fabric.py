@@ -15,7 +15,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from fulmen._torch import is_compiled, uncompiled
+from fulmen._torch.private import is_compiled, uncompiled
 from fulmen.data.samplers import distribute
 from fulmen.dialect import current_dialect
 from fulmen.fabric.loader import _FabricDataLoader, resume_together

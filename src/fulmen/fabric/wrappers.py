@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from fulmen._torch import child_table, uncompiled, zero_grad
+from fulmen._torch.private import child_table, uncompiled
+from fulmen._torch.shortcuts import zero_grad
 from fulmen.fabric.loader import _FabricDataLoader
 from fulmen.runtime.detour import through
 from fulmen.runtime.precision import Precision

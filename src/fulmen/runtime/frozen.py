@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fulmen._torch import is_dtensor
+from fulmen._torch.private import is_dtensor
 from fulmen.runtime.state import plain_key, plain_state_dict
 from fulmen.utilities.rank_zero import rank_zero_warn
 

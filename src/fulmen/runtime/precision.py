@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import LBFGS, Optimizer
 
-from fulmen._torch import convert_tensors, has_dtensor, is_unscaled, step_with
+from fulmen._torch.private import convert_tensors, has_dtensor, is_unscaled
+from fulmen._torch.shortcuts import step_with
 from fulmen.dialect import current_dialect
 from fulmen.runtime.sharded_gradients import clip_shards_by_norm, unscale_shards
 from fulmen.utilities.apply_func import apply_to_collection

@@ -35,7 +35,6 @@ class BitsandbytesPrecision(Precision):
     """
 
     changes_layers = True
-    product = "bitsandbytes"  # public since the first release
 
     def __init__(
         self, mode: str = "nf4", dtype: torch.dtype | None = None, ignore_modules: set[str] | None = None

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from fulmen._torch import modules_picked_by, tensor_tables
+from fulmen._torch.private import modules_picked_by, tensor_tables
 from fulmen.utilities.exceptions import MisconfigurationException
 
 

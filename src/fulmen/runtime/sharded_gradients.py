@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fulmen._torch import is_dtensor, unscale_tensors
+from fulmen._torch.private import is_dtensor, unscale_tensors
 
 
 def _local(tensor: Any) -> Tensor:

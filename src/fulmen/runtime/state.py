@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from fulmen._torch import COMPILED_CHILD, is_dtensor, set_state_metadata, state_metadata
+from fulmen._torch.private import COMPILED_CHILD, is_dtensor, set_state_metadata, state_metadata
 from fulmen.runtime.quantised import for_plain_layers
 from fulmen.utilities.exceptions import did_you_mean
 from fulmen.utilities.rank_zero import rank_zero_warn

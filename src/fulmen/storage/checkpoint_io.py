@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fulmen._torch import is_dtensor
+from fulmen._torch.private import is_dtensor
 from fulmen.storage import files, serialization
 from fulmen.storage.files import AnyPath
 from fulmen.utilities.rank_zero import log

@@ -16,7 +16,7 @@ from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
 
-from fulmen.compat import paths
+from fulmen.names import paths
 from fulmen.storage import files, interpolations, known, limits
 from fulmen.storage.files import AnyPath
 from fulmen.utilities.imports import is_installed

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fulmen import _torch
+from fulmen._torch import private
 
 _BASES = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, enum.Enum)
 _TORCH_PACKAGES = ("torch.nn.", "torch.optim.")  # elsewhere, torch has modules that compile or unpickle their arguments
@@ -24,7 +24,7 @@ def already_imported(module: str, name: str) -> Any:
 
 def is_model_part(value: Any) -> bool:
     """Whether this is a layer, optimizer, scheduler, activation or dtype, or something that the user has allowed."""
-    if isinstance(value, torch.dtype) or any(value is it for it in (*_VALUE_TYPES, *_torch.user_safe_globals())):
+    if isinstance(value, torch.dtype) or any(value is it for it in (*_VALUE_TYPES, *private.user_safe_globals())):
         return True
     if isinstance(value, type):
         home = f"{value.__module__}."

@@ -15,8 +15,8 @@ from typing import IO, Any, ClassVar
 
 import torch
 
-from fulmen import _torch
-from fulmen.compat import paths
+from fulmen._torch import private
+from fulmen.names import paths
 from fulmen.storage import interpolations, known
 from fulmen.storage.limits import Allowance
 from fulmen.utilities.parsing import AttributeDict
@@ -110,8 +110,8 @@ class SafeUnpickler(pickle._Unpickler):
 
     def __init__(self, file: IO[bytes], **kwargs: Any) -> None:
         super().__init__(file, **kwargs)
-        self._trusted = _torch.safe_globals()
-        self._users = set(map(id, _torch.user_safe_globals()))
+        self._trusted = private.safe_globals()
+        self._users = set(map(id, private.user_safe_globals()))
         self._callable: dict[int, Any] = {}
         self._built: dict[int, Any] = {}
         self._storages: set[Any] = set()
@@ -136,7 +136,7 @@ class SafeUnpickler(pickle._Unpickler):
         return result
 
     def find_class(self, module: str, name: str) -> Any:
-        module, name = _torch.python_3_name(module, name)
+        module, name = private.python_3_name(module, name)
         module = module.replace("pathlib._local", "pathlib")
         found = self._find(module, name)
         if found is None:
@@ -174,18 +174,18 @@ class SafeUnpickler(pickle._Unpickler):
         is_users = id(function) in self._users
         loops = isinstance(function, type) and function is not torch.nn.Parameter and not is_users
         self.allowance.spend_on(arguments, iterated=loops)
-        if function is _torch.rebuild_converted_tensor:
+        if function is private.rebuild_converted_tensor:
             self.allowance.spend(
                 arguments[0].nbytes - min(arguments[0].nbytes, arguments[0].untyped_storage().nbytes())
             )
-        if function is _torch.rebuild_quantized_tensor:
+        if function is private.rebuild_quantized_tensor:
             self.allowance.spend(math.prod(map(abs, arguments[2])))
         # These two call their first argument.
-        if function in (_torch.rebuild_tensor_subclass, collections.defaultdict) and arguments:
+        if function in (private.rebuild_tensor_subclass, collections.defaultdict) and arguments:
             inner = arguments[0]
             if isinstance(inner, enum.EnumMeta) or any(inner is it for it in _NEEDS_CHECKS):
                 return f"an indirect call of {inner}"
-            if function is _torch.rebuild_tensor_subclass:
+            if function is private.rebuild_tensor_subclass:
                 return self._objection(inner, arguments[2])
         if function is _enum_member_by_name and not isinstance(arguments[0], enum.EnumMeta):
             return "builtins.getattr"
@@ -299,7 +299,7 @@ class SkippingUnpickler(SafeUnpickler):
         return Unloaded(what)
 
     def _call(self, function: Any, arguments: Any, *, only_new: bool) -> Any:
-        if function is not _torch.rebuild_quantized_tensor:
+        if function is not private.rebuild_quantized_tensor:
             return super()._call(function, arguments, only_new=only_new)
         # The meta device has no quantized tensors, so integers of the same width stand in.
         dtype = torch.int32 if arguments[0].dtype is torch.qint32 else torch.int8
@@ -391,4 +391,4 @@ _STAND_INS: dict[str, Any] = {
 }
 # Things that early Lightning versions left in checkpoints, and that mean nothing today.
 _RETIRED: dict[str, Any] = {"_gpus_arg_default": str, "_FaultTolerantMode": str}
-_NEEDS_CHECKS = (_torch.rebuild_tensor_subclass, collections.defaultdict, _enum_member_by_name)
+_NEEDS_CHECKS = (private.rebuild_tensor_subclass, collections.defaultdict, _enum_member_by_name)

@@ -30,7 +30,7 @@ class RunRecord:
 
     id: str
     home: str  # the run's first log folder, or else the Trainer's `default_root_dir`
-    identity: dict[str, Any] = dataclasses.field(default_factory=dict)  # see `trainer.resuming.identity`
+    identity: dict[str, Any] = dataclasses.field(default_factory=dict)  # see `trainer.runs.identity`
     status: str = RUNNING  # as the run last wrote it; `current_status` also knows of death
     error: str = ""
     step: int = 0

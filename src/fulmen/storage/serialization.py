@@ -15,7 +15,7 @@ from typing import IO, Any
 
 import torch
 
-from fulmen import _torch
+from fulmen._torch import private
 from fulmen.storage import files, pickling
 from fulmen.storage.files import AnyPath
 from fulmen.storage.limits import Allowance, TooLargeError
@@ -81,7 +81,7 @@ def load_mapped(path: str) -> Any:
         _read_with(pickling.SkippingUnpickler, file, _name_of(path), "meta")  # refuses all that is no plain archive
         unpickler = pickling.SkippingUnpickler.for_file(_name_of(path), Allowance(file.seek(0, os.SEEK_END)))
         file.seek(0)
-        is_archive = _torch.archive_records(file) is not None
+        is_archive = private.archive_records(file) is not None
         source = path if is_archive else _without_descriptor(file, os.path.getsize(path))
         file.seek(0)
         return torch.load(source, "cpu", pickling.as_pickle_module(unpickler), weights_only=False, mmap=is_archive)
@@ -228,7 +228,7 @@ def _read_with(unpickler: type[pickling.SafeUnpickler], file: IO[bytes], name: s
     # Given its own unpickler, torch.load would also open TorchScript and tar archives, which bypass that unpickler.
     start, size = file.tell(), file.seek(0, os.SEEK_END)
     file.seek(start)
-    records, source = _torch.archive_records(file), file
+    records, source = private.archive_records(file), file
     if records is None:
         source = _without_descriptor(file, size)  # torch tries tar only on real files
     elif "constants.pkl" in records:

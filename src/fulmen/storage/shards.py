@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulmen._torch import LAYOUT_LOADER, fsspec_checkpoint_reader, fsspec_checkpoint_writer, is_dtensor
+from fulmen._torch.private import LAYOUT_LOADER, fsspec_checkpoint_reader, fsspec_checkpoint_writer, is_dtensor
 from fulmen.storage import files, known, pickling, serialization
 from fulmen.storage.limits import Allowance
 from fulmen.storage.serialization import DamagedCheckpointError
@@ -117,7 +117,6 @@ def save(
     with contextlib.ExitStack() as stack:
         if rank == 0:
             files.makedirs(posixpath.dirname(replaced))
-            files.remove(_beside(str(path), "partial"))  # where the first release wrote
         partial = stack.enter_context(files.temporary_beside(replaced)) if rank == 0 else None
         partial = exchange(partial, "a sharded save")[0]
         rest, tensors = _split(checkpoint)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulmen._torch import is_dtensor
+from fulmen._torch.private import is_dtensor
 from fulmen.utilities.apply_func import apply_to_collection
 
 _PLAIN = (Tensor, int, float, str, bool, type(None))

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from fulmen.compat.paths import names_of_lightning
+from fulmen.names.paths import names_of_lightning
 from fulmen.runtime.deepspeed.strategy import DeepSpeedStrategy
 from fulmen.runtime.resolve import StrategyRegistry
 from fulmen.runtime.strategies.base import SingleDeviceStrategy, Strategy

@@ -14,7 +14,9 @@ import torch
 from fulmen.core.logging import lend_logging
 from fulmen.profilers.profiler import PassThroughProfiler
 from fulmen.runtime.recompute import recomputing
-from fulmen.trainer import preemption, spawned
+from fulmen.trainer import spawned
+from fulmen.trainer.checkpoints import restoring
+from fulmen.trainer.checkpoints.best import restore_best_weights
 from fulmen.trainer.checks import check_module, signs_of_19
 from fulmen.trainer.context import RunContext
 from fulmen.trainer.defaults import with_module_callbacks
@@ -22,12 +24,12 @@ from fulmen.trainer.hyperparameters import drop_unpicklable_hyperparameters, log
 from fulmen.trainer.insight.mistakes import check_spelling
 from fulmen.trainer.insight.notes import note_position
 from fulmen.trainer.profiling import profiled
-from fulmen.trainer.resuming import checkpoints, locate
-from fulmen.trainer.resuming.best import restore_best_weights
-from fulmen.trainer.resuming.identity import Identity, count_fit, forget_fit, identify, shapes_of
-from fulmen.trainer.resuming.search import Choice
+from fulmen.trainer.runs import locate
+from fulmen.trainer.runs.identity import Identity, count_fit, forget_fit, identify, shapes_of
+from fulmen.trainer.runs.search import Choice
 from fulmen.trainer.states import RunningStage, TrainerFn, TrainerStatus
 from fulmen.trainer.step.combinations import check_combinations
+from fulmen.trainer.stopping import preemption
 from fulmen.utilities.exceptions import SIGTERMException, TunerExit
 from fulmen.utilities.overrides import is_overridden
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
@@ -47,7 +49,7 @@ class Request:
     context: RunContext
     ckpt_path: Any
     weights_only: bool | None
-    parts: frozenset[str] = frozenset(checkpoints.PARTS)
+    parts: frozenset[str] = frozenset(restoring.PARTS)
     compiler: Callable[[Any], Any] | None = None
     identity: Identity = dataclasses.field(default_factory=Identity)
 
@@ -114,7 +116,7 @@ def run(trainer: Trainer, request: Request) -> Any:
                 hooks.on_all("on_fit_start")
             log_hyperparameters(trainer)
             if checkpoint is not None and fitting:
-                checkpoints.restore_training(trainer, checkpoint, request.parts)
+                restoring.restore_training(trainer, checkpoint, request.parts)
             del checkpoint
             if not trainer.dialect.always_zero_grad_for_validation:
                 trainer.lightning_module.zero_grad()
@@ -194,7 +196,7 @@ def _set_up(trainer: Trainer, request: Request, stack: contextlib.ExitStack) -> 
             context.run = locate.run_to_fit(trainer, identity, continued, choice if continued else Choice([]))
         if checkpoint is not None:
             locate.follow_move(trainer, checkpoint)
-            checkpoints.restore_modules(trainer, checkpoint, request.parts)
+            restoring.restore_modules(trainer, checkpoint, request.parts)
         return checkpoint
 
     request.identity.shapes = shapes_of(module)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from datetime import timedelta
 from typing import Any, Literal
 
-from fulmen._torch import is_compiled, uncompiled
+from fulmen._torch.private import is_compiled, uncompiled
 from fulmen.core.callback import Callback
 from fulmen.core.datamodule import ArgparseMethods, LightningDataModule
 from fulmen.core.module import LightningModule
@@ -22,6 +22,7 @@ from fulmen.runtime.resolve import resolve
 from fulmen.runtime.strategies.base import Strategy
 from fulmen.storage.checkpoint_io import CheckpointIO
 from fulmen.trainer.borrowed import Members19, OlderMembers, PrivateMembers
+from fulmen.trainer.checkpoints import restoring, saving
 from fulmen.trainer.context import Options, RunContext
 from fulmen.trainer.defaults import make_callbacks, make_loggers
 from fulmen.trainer.flags import LIMITS, resolve_flags, set_torch_switches, with_outside_flags
@@ -30,11 +31,11 @@ from fulmen.trainer.loops.evaluation import EvaluationLoop
 from fulmen.trainer.loops.fit import FitLoop
 from fulmen.trainer.loops.nested import run_within_fit
 from fulmen.trainer.loops.prediction import PredictionLoop
+from fulmen.trainer.pickles import upgrade_trainer
 from fulmen.trainer.progress import EPOCH_START
 from fulmen.trainer.properties import TrainerProperties
-from fulmen.trainer.resuming import checkpoints, locate
-from fulmen.trainer.resuming.pickles import upgrade_trainer
 from fulmen.trainer.run import Request, compiler_for, launch
+from fulmen.trainer.runs import locate
 from fulmen.trainer.states import RunningStage, TrainerFn, TrainerState, TrainerStatus
 from fulmen.trainer.trials import trials
 from fulmen.utilities.exceptions import MisconfigurationException
@@ -194,7 +195,7 @@ class Trainer(TrainerProperties, Members19, OlderMembers, PrivateMembers, Argpar
             raise ValueError("`restore` says what to take from a checkpoint, so it needs a `ckpt_path`.")
         if PROBE_VARIABLE in os.environ:  # the program runs under `fulmen verify`
             ckpt_path, restore = attach_probe(self, ckpt_path, restore)
-        parts = checkpoints.check_parts(restore)
+        parts = restoring.check_parts(restore)
         loaders = {self.fit_loop: train_dataloaders, self.fit_loop.epoch_loop.val_loop: val_dataloaders}
         request = self._attach(TrainerFn.FITTING, model, loaders, datamodule, ckpt_path, weights_only)
         request.parts, self.progress.phase = parts, EPOCH_START
@@ -259,7 +260,7 @@ class Trainer(TrainerProperties, Members19, OlderMembers, PrivateMembers, Argpar
             raise AttributeError("There is no module to save yet. Call `fit`, `validate`, `test` or `predict` first.")
         self._context.hooks.module = self.lightning_module
         if self._context.may_save:
-            checkpoints.save(self, filepath, bool(weights_only), storage_options)
+            saving.save(self, filepath, bool(weights_only), storage_options)
 
     @contextlib.contextmanager
     def init_module(self, empty_init: bool | None = None) -> Iterator[None]:

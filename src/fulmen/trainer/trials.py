@@ -17,12 +17,12 @@ from fulmen.core.callback import Callback
 from fulmen.loggers.logger import DummyLogger
 from fulmen.metrics.reports import Reports
 from fulmen.metrics.store import MetricStore
+from fulmen.trainer.checkpoints import restoring, saving
 from fulmen.trainer.context import RunContext
 from fulmen.trainer.insight.monitor import Monitor
 from fulmen.trainer.loops.switches import Switches
 from fulmen.trainer.loops.training_data import TrainingData
 from fulmen.trainer.progress import BATCH, EPOCH_START, Progress
-from fulmen.trainer.resuming import checkpoints
 from fulmen.trainer.states import RunningStage
 from fulmen.utilities.apply_func import apply_to_collection
 from fulmen.utilities.exceptions import MisconfigurationException
@@ -84,7 +84,7 @@ def trials(
 def _restoring_model(trainer: Trainer) -> Iterator[None]:
     module, schedulers = trainer.lightning_module, list(trainer.lr_scheduler_configs)
     # On the host, so that the copy takes none of the memory that a trial measures.
-    saved = _host_copy(checkpoints.dump(trainer, False))
+    saved = _host_copy(saving.dump(trainer, False))
     lazy = {name: it for name, it in module.named_modules() if getattr(it, "has_uninitialized_params", bool)()}
 
     def save_first_weights(name: str, layer: Any, _: Any) -> None:
@@ -102,9 +102,9 @@ def _restoring_model(trainer: Trainer) -> Iterator[None]:
         for handle in handles:
             handle.remove()
         trainer.lr_scheduler_configs[:] = schedulers
-        checkpoints.restore_modules(trainer, saved, frozenset({"weights", "data"}))
+        restoring.restore_modules(trainer, saved, frozenset({"weights", "data"}))
         if trainer.state.fn == "fit":
-            checkpoints.restore_training(trainer, saved, frozenset({"optimizers", "schedulers"}))
+            restoring.restore_training(trainer, saved, frozenset({"optimizers", "schedulers"}))
         for submodule, training in modes.items():
             submodule.training = training
         for parameter, gradient in gradients.items():

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from fulmen.compat.paths import names_of_lightning
+from fulmen.names.paths import names_of_lightning
 from fulmen.utilities.apply_func import apply_to_collection, move_data_to_device
 from fulmen.utilities.enums import GradClipAlgorithmType, LightningEnum
 from fulmen.utilities.exceptions import MisconfigurationException

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from fulmen.compat.paths import names_of_lightning
+from fulmen.names.paths import names_of_lightning
 
 
 def is_installed(name: str) -> bool:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from fulmen.compat.paths import names_of_lightning
+from fulmen.names.paths import names_of_lightning
 from fulmen.utilities.rank_zero import rank_zero_warn
 
 PARAMETER_NUM_UNITS = [" ", "K", "M", "B", "T"]

@@ -6,7 +6,7 @@ from collections.abc import MutableMapping
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from fulmen.compat.paths import names_of_lightning
+from fulmen.names.paths import names_of_lightning
 from fulmen.utilities.rank_zero import rank_zero_warn
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from torch import Tensor
 
-from fulmen.compat.paths import names_of_lightning
+from fulmen.names.paths import names_of_lightning
 
 PathLike: TypeAlias = str | os.PathLike[str]
 STEP_OUTPUT: TypeAlias = Tensor | Mapping[str, Any] | None

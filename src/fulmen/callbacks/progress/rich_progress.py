@@ -7,7 +7,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from fulmen.callbacks.progress.progress_bar import REDRAW_SECONDS, ProgressBar, convert_inf
-from fulmen.compat.paths import names_of_lightning
+from fulmen.names.paths import names_of_lightning
 from fulmen.utilities.imports import require
 from fulmen.utilities.overrides import ignores_batch
 

@@ -17,7 +17,6 @@ from fulmen.utilities.rank_zero import rank_zero_warn
 class DeepSpeedPrecision(Precision):
     """The engine computes in this format. With 16 bits, mixed or true, its optimizer keeps a float32 copy."""
 
-    product = "DeepSpeed"  # public since the first release
     engine: Any = None  # the latest that the strategy has built
 
     def __init__(self, precision: str | int = "32-true") -> None:

@@ -13,7 +13,7 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from fulmen._torch import tensor_tables
+from fulmen._torch.private import tensor_tables
 from fulmen.runtime.accelerators import Accelerator
 from fulmen.runtime.deepspeed import config as configs
 from fulmen.runtime.deepspeed import files as engine_files
@@ -45,7 +45,6 @@ class DeepSpeedStrategy(ProcessGroupStrategy):
     """
 
     strategy_name = "deepspeed"
-    product = "DeepSpeed"  # public since the first release
     DEEPSPEED_ENV_VAR = "PL_DEEPSPEED_CONFIG_PATH"
     is_sharded = communicates_in_forward = holds_gradients = restore_checkpoint_after_setup = True
     allows_inference_mode = False

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from fulmen._torch import default_store
+from fulmen._torch.private import default_store
 
 _POLL_SECONDS = 0.02
 

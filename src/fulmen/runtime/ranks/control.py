@@ -22,7 +22,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Parameter
 
-from fulmen._torch import default_store
+from fulmen._torch.private import default_store
 from fulmen.runtime.ranks import shutdown, transport
 from fulmen.runtime.ranks.gpu import probe
 from fulmen.runtime.ranks.lifeline import Lifelines

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import fulmen
-from fulmen._torch import collectives_issued, gloo_collective_totals
+from fulmen._torch.private import collectives_issued, gloo_collective_totals
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(fulmen.__file__) + os.sep

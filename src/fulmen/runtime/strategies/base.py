@@ -15,7 +15,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from fulmen import _torch
+from fulmen._torch import shortcuts
 from fulmen.runtime.accelerators import Accelerator
 from fulmen.runtime.detour import through
 from fulmen.runtime.precision import NO_CONTEXT, Precision, clip_by_norm
@@ -324,7 +324,7 @@ class Strategy(Collectives, Saving):
         if args or kwargs or not hooks.are_defaults(precision.backward, trained.backward):
             precision.backward(tensor, trained, module, *args, **kwargs)
         else:  # all that those two would do
-            _torch.backward(tensor)
+            shortcuts.backward(tensor)
         precision.post_backward(tensor, trained)
         hooks.on_all("on_after_backward")
         self.post_backward(tensor)

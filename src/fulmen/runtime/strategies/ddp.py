@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from fulmen import _torch
+from fulmen._torch import private
 from fulmen.dialect import current_dialect
 from fulmen.runtime import buckets
 from fulmen.runtime.accelerators import Accelerator
@@ -90,7 +90,7 @@ class DDPStrategy(ProcessGroupStrategy):
     @property
     def _wrapper(self) -> Any:
         """The Trainer's `DistributedDataParallel`, while it fits."""
-        model = _torch.uncompiled(self._model)
+        model = private.uncompiled(self._model)
         return model if isinstance(model, DistributedDataParallel) else None
 
     # Setting up
@@ -139,7 +139,7 @@ class DDPStrategy(ProcessGroupStrategy):
             self.configure_ddp()
         elif self.world_size > 1 and current_dialect().syncs_weights_for_evaluation:
             # The wrapper would have begun by giving every rank the first one's weights.
-            _torch.broadcast_weights(self.model)
+            private.broadcast_weights(self.model)
 
     def teardown(self) -> None:
         if self._bare_backward is not None:
@@ -185,11 +185,11 @@ class DDPStrategy(ProcessGroupStrategy):
     def sync_buffers(self) -> None:
         if (wrapper := self._wrapper) is not None:
             if wrapper.will_sync_module_buffers():
-                _torch.sync_ddp_buffers(wrapper)
+                private.sync_ddp_buffers(wrapper)
             wrapper.require_forward_param_sync = False  # as after a forward without gradients
 
     def no_backward_sync(self, module: Module) -> AbstractContextManager:
-        module = _torch.uncompiled(module)
+        module = private.uncompiled(module)
         # With a static graph, DDP fails if a pass is left out while it learns the graph.
         can_skip = isinstance(module, DistributedDataParallel) and not module.static_graph
         return module.no_sync() if can_skip else contextlib.nullcontext()  # type: ignore[operator]
@@ -200,7 +200,7 @@ class DDPStrategy(ProcessGroupStrategy):
         if not self._lightning_module.automatic_optimization and self._expects_gradients():
             follow_thaw(wrapper := self._wrapper)
             wrapper.require_forward_param_sync = True
-            _torch.rebuild_ddp_buckets(wrapper)
+            private.rebuild_ddp_buckets(wrapper)
             searches = wrapper.find_unused_parameters and not wrapper.static_graph
             wrapper.reducer.prepare_for_backward([closure_loss] if searches else [])
 

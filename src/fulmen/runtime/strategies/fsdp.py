@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import Module
 
-from fulmen._torch import is_dtensor
+from fulmen._torch.private import is_dtensor
 from fulmen.runtime.accelerators import Accelerator
 from fulmen.runtime.environments import ClusterEnvironment
 from fulmen.runtime.precision import Precision

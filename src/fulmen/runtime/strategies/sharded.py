@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from fulmen._torch import convert_tensors, is_dtensor, reset_method
+from fulmen._torch.private import convert_tensors, is_dtensor, reset_method
 from fulmen.runtime.detour import through
 from fulmen.runtime.ranks.background import BackgroundExchange
 from fulmen.runtime.sharded_gradients import updating_a_mixture

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from fulmen._torch import tensor_tables
+from fulmen._torch.private import tensor_tables
 from fulmen.runtime.accelerators import Accelerator
 from fulmen.runtime.precision import Precision
 from fulmen.runtime.registry import Registry

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from fulmen._torch import after_backward
+from fulmen._torch.private import after_backward
 from fulmen.runtime.accelerators import Accelerator
 from fulmen.runtime.environments import ClusterEnvironment
 from fulmen.runtime.precision import Precision

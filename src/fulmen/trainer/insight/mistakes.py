@@ -7,7 +7,7 @@ import inspect
 import re
 from typing import Any
 
-from fulmen._torch import BatchNorm
+from fulmen._torch.private import BatchNorm
 from fulmen.core.callback import Callback
 from fulmen.core.datamodule import LightningDataModule
 from fulmen.core.module import LightningModule

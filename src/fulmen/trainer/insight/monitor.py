@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulmen._torch import is_dtensor
+from fulmen._torch.private import is_dtensor
 from fulmen.trainer.context import RunContext
 from fulmen.utilities.rank_zero import warn
 from fulmen.utilities.warnings import PossibleUserWarning

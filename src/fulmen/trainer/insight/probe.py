@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fulmen._torch import is_dtensor
+from fulmen._torch.private import is_dtensor
 from fulmen.core.callback import Callback
 from fulmen.loggers.logger import DummyLogger
 from fulmen.storage.checkpoint_io import wait_for_writes

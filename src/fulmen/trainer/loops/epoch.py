@@ -11,7 +11,6 @@ from fulmen.data.feed import Item, ResumableFeed
 from fulmen.data.stream import warn_inexact
 from fulmen.metrics.store import MetricStore
 from fulmen.metrics.sync import sync_step
-from fulmen.trainer import preemption
 from fulmen.trainer.flags import check_maximum
 from fulmen.trainer.insight.monitor import Monitor
 from fulmen.trainer.loops.alignment import TrainingAgreement
@@ -23,6 +22,7 @@ from fulmen.trainer.states import RunningStage, TrainerFn
 from fulmen.trainer.step.outputs import LostOutputError, PartialOutputs, storable_part
 from fulmen.trainer.step.train_step import TrainStep
 from fulmen.trainer.step.transfer import transfer_batch
+from fulmen.trainer.stopping import preemption
 from fulmen.utilities.apply_func import move_data_to_device
 from fulmen.utilities.overrides import accepts
 

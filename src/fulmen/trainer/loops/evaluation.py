@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from fulmen._torch import stop_workers
+from fulmen._torch.private import stop_workers
 from fulmen.data.combined import CombinedLoader
 from fulmen.data.feed import Feed
 from fulmen.data.stream import Stream, carried_over
@@ -27,15 +27,15 @@ from fulmen.metrics.objects import (
 from fulmen.metrics.reports import results_table
 from fulmen.metrics.store import MetricStore
 from fulmen.metrics.sync import sync_step, users_reduce
-from fulmen.trainer import preemption
+from fulmen.trainer.checkpoints import loop_state
 from fulmen.trainer.loops.alignment import aligned_batches
 from fulmen.trainer.loops.base import Loop
 from fulmen.trainer.loops.sources import DataSource, LoadedAt, StepIterator, as_when_loaded, wants_iterator
 from fulmen.trainer.profiling import time_fetches
 from fulmen.trainer.progress import BATCH, BATCH_END, STEP, VALIDATION, VALIDATION_END, Progress
-from fulmen.trainer.resuming import loop_state
 from fulmen.trainer.states import RunningStage, TrainerFn
 from fulmen.trainer.step.transfer import transfer_batch
+from fulmen.trainer.stopping import preemption
 from fulmen.utilities.apply_func import read_scalars
 from fulmen.utilities.overrides import accepts, is_overridden, parameters_of
 from fulmen.utilities.seed import rng_state

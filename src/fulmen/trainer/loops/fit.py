@@ -11,7 +11,9 @@ from fulmen.callbacks import Checkpoint, EarlyStopping
 from fulmen.core.schedules import cover_new_groups
 from fulmen.metrics.reports import Reports
 from fulmen.metrics.store import MetricStore
-from fulmen.trainer import preemption
+from fulmen.trainer.checkpoints import loop_state
+from fulmen.trainer.checkpoints.position import capture
+from fulmen.trainer.checkpoints.resume import Resume
 from fulmen.trainer.flags import check_maximum
 from fulmen.trainer.insight.mistakes import check_training_start
 from fulmen.trainer.loops import last_step
@@ -20,10 +22,8 @@ from fulmen.trainer.loops.epoch import TrainingEpochLoop
 from fulmen.trainer.loops.switches import Switches
 from fulmen.trainer.loops.training_data import TrainingData
 from fulmen.trainer.progress import BATCH, EPOCH_END, EPOCH_START, ProgressView
-from fulmen.trainer.resuming import loop_state
-from fulmen.trainer.resuming.position import capture
-from fulmen.trainer.resuming.resume import Resume
 from fulmen.trainer.states import RunningStage
+from fulmen.trainer.stopping import preemption
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fulmen._torch import is_dtensor
+from fulmen._torch.private import is_dtensor
 from fulmen.runtime.state import plain_key
 from fulmen.storage.values import host_copy
 from fulmen.trainer.context import RunContext

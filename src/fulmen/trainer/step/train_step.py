@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulmen._torch import step_with, zero_grad
+from fulmen._torch.shortcuts import step_with, zero_grad
 from fulmen.core.optimizer import LightningOptimizer, LRSchedulerConfig, parse_optimizers
 from fulmen.metrics.sync import note_skipped_step
 from fulmen.trainer.context import RunContext

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulmen._torch import is_dtensor
+from fulmen._torch.private import is_dtensor
 from fulmen.storage.values import host_copy
 from fulmen.trainer.context import RunContext
 from fulmen.trainer.step.accumulation import Accumulation

@@ -1,5 +1,5 @@
 """Found ahead of any installed Lightning while the alias is on. It hands its name to fulmen."""
 
-from fulmen.compat.finder import take_over
+from fulmen.names.finder import take_over
 
 take_over(__name__)

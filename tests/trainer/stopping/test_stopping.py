@@ -19,7 +19,7 @@ from fulmen.callbacks import LambdaCallback, ModelCheckpoint
 from fulmen.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from fulmen.runtime.ranks import shutdown
 from fulmen.strategies import DDPStrategy
-from fulmen.trainer.resuming import signals
+from fulmen.trainer.stopping import signals
 
 pytestmark = pytest.mark.slow
 TWO_RANKS = {"devices": 2, "strategy": "ddp_fork"}

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 from fulmen.storage import files, run_records, stamps
 from fulmen.storage.run_records import RunRecord, whole_path
-from fulmen.trainer.resuming.current_run import home_folder
-from fulmen.trainer.resuming.identity import Identity, picks_new_folder, plain, savers_of
+from fulmen.trainer.runs.current_run import home_folder
+from fulmen.trainer.runs.identity import Identity, picks_new_folder, plain, savers_of
 
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer

@@ -16,10 +16,11 @@ import torch
 from fulmen.runtime.environments import SLURMEnvironment
 from fulmen.storage.checkpoint_io import wait_for_writes
 from fulmen.storage.run_records import whole_path
-from fulmen.trainer.resuming import checkpoints, markers
-from fulmen.trainer.resuming.identity import savers_of
-from fulmen.trainer.resuming.signals import Signals, Stalled, is_fetching, output_is_closed
+from fulmen.trainer.checkpoints import saving
+from fulmen.trainer.runs import markers
+from fulmen.trainer.runs.identity import savers_of
 from fulmen.trainer.states import TrainerStatus
+from fulmen.trainer.stopping.signals import Signals, Stalled, is_fetching, output_is_closed
 from fulmen.utilities.exceptions import SIGTERMException
 from fulmen.utilities.rank_zero import log, rank_zero_info
 
@@ -181,7 +182,7 @@ def _save(trainer: Trainer, path: str, together: bool) -> None:
     if together:
         trainer.save_checkpoint(path)
     else:
-        checkpoints.save(trainer, path, False, None, may_be_alone=True)
+        saving.save(trainer, path, False, None, may_be_alone=True)
 
 
 def _save_and_requeue(trainer: Trainer, together: bool) -> None:

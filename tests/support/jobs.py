@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 import fulmen as L
-from fulmen.trainer.resuming import identity
+from fulmen.trainer.runs import identity
 
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
 STEPS = []  # the global step of each batch that this process has trained on

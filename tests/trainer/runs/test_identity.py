@@ -205,7 +205,7 @@ def test_two_runs_that_cannot_be_told_apart_are_both_named_and_either_file_resum
 
 @slow
 def test_a_run_that_is_still_training_is_not_taken_over(monkeypatch, wait_for):
-    monkeypatch.setattr("fulmen.trainer.resuming.search._SECONDS_TO_DIE", 0)
+    monkeypatch.setattr("fulmen.trainer.runs.search._SECONDS_TO_DIE", 0)
     program = lambda: fit(callbacks=saving())  # noqa: E731
     first = Job(program, at={5: lambda: (Path("waiting").touch(), wait_for(Path("go").exists))})
     wait_for(Path("waiting").exists)

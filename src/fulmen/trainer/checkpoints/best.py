@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from fulmen.storage.checkpoint_io import wait_for_writes
-from fulmen.trainer.resuming.checkpoints import restore_modules
+from fulmen.trainer.checkpoints.restoring import restore_modules
 from fulmen.utilities.overrides import accepted
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
 

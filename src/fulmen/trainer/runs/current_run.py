@@ -16,7 +16,7 @@ from fulmen.loggers.logger import FolderLogger
 from fulmen.storage import files, processes, run_records
 from fulmen.storage.run_records import RunRecord, whole_path
 from fulmen.storage.values import has_finite_weights
-from fulmen.trainer.resuming.identity import Identity, savers_of
+from fulmen.trainer.runs.identity import Identity, savers_of
 from fulmen.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:

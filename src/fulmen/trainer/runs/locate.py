@@ -12,10 +12,10 @@ from fulmen.storage import files, stamps
 from fulmen.storage.interpolations import ResolverWarning
 from fulmen.storage.run_records import whole_path
 from fulmen.storage.serialization import DamagedCheckpointError
-from fulmen.trainer.resuming import markers
-from fulmen.trainer.resuming.current_run import CurrentRun
-from fulmen.trainer.resuming.identity import Identity, savers_of
-from fulmen.trainer.resuming.search import Choice, Search, is_alive, records_near
+from fulmen.trainer.runs import markers
+from fulmen.trainer.runs.current_run import CurrentRun
+from fulmen.trainer.runs.identity import Identity, savers_of
+from fulmen.trainer.runs.search import Choice, Search, is_alive, records_near
 from fulmen.utilities.exceptions import did_you_mean
 from fulmen.utilities.overrides import accepted
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn

@@ -9,8 +9,9 @@ from collections.abc import Iterable
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from fulmen.compat import paths
-from fulmen.compat.paths import ROOTS
+from fulmen.dialect import current_dialect
+from fulmen.names import paths, stored
+from fulmen.names.paths import ROOTS
 
 _served_roots: set[str] = set()
 _renamed_modules: set[str] = set()
@@ -26,11 +27,11 @@ def _place(module: str) -> str:
 class _Finder:
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if fullname.startswith("fulmen."):
-            # Our own modules come first. A folder with no `__init__.py` holds only stubs for type checkers.
+            # Our own modules come first. In a wheel, a folder with no `__init__.py` holds only stubs for editors.
             own = importlib.machinery.PathFinder.find_spec(fullname, path or [])
             if own is not None and own.origin is not None:
                 return own
-            return _spec(fullname) if _place(fullname) in paths.table() else None
+            return _spec(fullname) if _place(fullname) in paths.table() or stored.is_old_module(fullname) else None
         if fullname.partition(".")[0] not in _served_roots:
             return None
         if paths.split(fullname) in paths.table():
@@ -44,6 +45,9 @@ class _Finder:
         """A plain module will do, and cloudpickle knows no other kind."""
 
     def exec_module(self, module: types.ModuleType) -> None:
+        if _place(module.__name__) not in paths.table():
+            vars(module).update(__getattr__=functools.partial(stored.find_class, module.__name__))
+            return
         vars(module).update(
             __getattr__=functools.partial(_fetch, module),
             __dir__=lambda: sorted({*vars(module), *_public_names(module.__name__)}),
@@ -62,7 +66,7 @@ def _tell_utilities_the_rank() -> None:
     """Projects take `rank_zero_only` from `lightning_utilities`, and count on Lightning's import to set its rank."""
     if importlib.util.find_spec("lightning_utilities") is not None:
         importlib.import_module("lightning_utilities.core.rank_zero")
-        ours = importlib.import_module("fulmen.utilities.rank_zero").rank_zero_only
+        ours = paths.table()["fabric.utilities.rank_zero"]["rank_zero_only"].load()
         ours.rank = ours.rank
 
 
@@ -86,7 +90,7 @@ def attribute(module: str, name: str) -> Any:
     if f"{place}.{name}".strip(".") in paths.table():
         return importlib.import_module(f"{module}.{name}")
     if name == "__version__" and "." not in place:
-        dialect = importlib.import_module("fulmen.dialect").current_dialect()
+        dialect = current_dialect()
         return dialect.older_release or dialect.lightning_version
     row = paths.find(place, name)
     if row is None:

@@ -1,0 +1,1 @@
+"""Being told to stop: signals, the save that follows, and requeueing."""
