@@ -49,7 +49,8 @@ class EarlyStopping(Callback):
     order_dict: ClassVar[dict[str, str]] = {"min": "<", "max": ">"}
     stopping_reason = EarlyStoppingReason.NOT_STOPPED
     stopping_reason_message: str | None = None
-    _given_patience: int | None = None
+    _given_patience: int | None = None  # as the run began
+    _saved_patience = 0
 
     @translated_by("early_stopping_arguments")
     def __init__(
@@ -162,24 +163,33 @@ class EarlyStopping(Callback):
         return {name: getattr(self, name) for name in names} | reason
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for name in ("wait_count", "stopped_epoch", "best_score", "patience"):
+        for name in ("wait_count", "stopped_epoch", "best_score"):
             setattr(self, name, state_dict[name])
+        self._saved_patience = state_dict["patience"]
+        if self._given_patience is None:  # within a run, the patience that the user has just given wins
+            self.patience = self._saved_patience
         self.stopping_reason = EarlyStoppingReason(state_dict.get("stopping_reason", 0))
         self.stopping_reason_message = state_dict.get("stopping_reason_message")
 
-    def _limits(self, trainer: Trainer) -> dict[str, Any]:
-        return {
-            "patience": self._given_patience,
-            "max_epochs": trainer.max_epochs,
-            "max_steps": trainer.fit_loop.max_steps,
-        }
+    def _exact_part(self, trainer: Trainer) -> _Verdict:
+        return _Verdict(self, trainer)
 
-    def _exact_state(self, trainer: Trainer) -> dict[str, Any]:
-        """If this has stopped the run, the limits under which it did. Resumed under the same, it stays stopped."""
-        stopped = trainer.should_stop and self.stopping_reason is not EarlyStoppingReason.NOT_STOPPED
-        return {"stopped_under": self._limits(trainer) if stopped else None}
 
-    def _resume_exactly(self, trainer: Trainer, state: dict[str, Any]) -> None:
-        if state["stopped_under"] == self._limits(trainer):
-            trainer.should_stop = True
-            rank_zero_info("This run had stopped early. To train it further, change `max_epochs` or `max_steps`.")
+class _Verdict:
+    """The limits under which early stopping ended the run, if it did. Resumed under the same, it stays stopped."""
+
+    def __init__(self, stopper: EarlyStopping, trainer: Trainer) -> None:
+        self.stopper, self.trainer = stopper, trainer
+        self.limits = {"patience": stopper.patience, "max_epochs": trainer.max_epochs, "max_steps": trainer.max_steps}
+
+    def state_dict(self) -> dict[str, Any]:
+        stopped = self.trainer.should_stop and self.stopper.stopping_reason is not EarlyStoppingReason.NOT_STOPPED
+        return {"stopped_under": self.limits if stopped else None, "given_patience": self.stopper._given_patience}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        stopper = self.stopper
+        if stopper._given_patience is not None and state.get("given_patience") == stopper._given_patience:
+            self.limits["patience"] = stopper.patience = stopper._saved_patience  # as the program left it
+        if state["stopped_under"] == self.limits:
+            self.trainer.should_stop = True
+            rank_zero_info("This run had stopped early. To train it further, raise `patience` or `max_epochs`.")

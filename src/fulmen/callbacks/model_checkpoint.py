@@ -365,34 +365,45 @@ class ModelCheckpoint(CheckpointFiles, Checkpoint):
         elif state_dict.get("best_k_models"):
             rank_zero_warn(f"The best checkpoints so far are in {state_dict['dirpath']}. {self.dirpath} ranks its own.")
 
-    def _exact_state(self, trainer: Trainer) -> dict[str, Any]:
-        """What an exact resume needs on top of Lightning's `state_dict`."""
+    def _exact_part(self, trainer: Trainer) -> _LatestSave:
+        return _LatestSave(self, trainer)
+
+
+class _LatestSave:
+    """How far a `ModelCheckpoint` had come with the save that wrote the checkpoint."""
+
+    def __init__(self, saver: ModelCheckpoint, trainer: Trainer) -> None:
+        self.saver, self.trainer = saver, trainer
+
+    def state_dict(self) -> dict[str, Any]:
+        saver = self.saver
         return {
-            "folder": self.dirpath,
-            "step_saved": self._last_global_step_saved,
-            "path_saved": self._last_checkpoint_saved,
-            "path_displaced": self._displaced,
-            "current_score": self.current_score,
-            "waits_for_validation": self._defer_save_until_validation,
+            "folder": saver.dirpath,
+            "step_saved": saver._last_global_step_saved,
+            "path_saved": saver._last_checkpoint_saved,
+            "path_displaced": saver._displaced,
+            "current_score": saver.current_score,
+            "waits_for_validation": saver._defer_save_until_validation,
         }
 
-    def _resume_exactly(self, trainer: Trainer, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take over from the run that saved. It may have died before it deleted the old file or renewed "last"."""
-        self._defer_save_until_validation = state["waits_for_validation"]
-        self._last_global_step_saved = state["step_saved"]
-        if state["folder"] != self.dirpath:
+        saver, trainer = self.saver, self.trainer
+        saver._defer_save_until_validation = state["waits_for_validation"]
+        saver._last_global_step_saved = state["step_saved"]
+        if state["folder"] != saver.dirpath:
             return
-        self._last_checkpoint_saved, self.current_score = state["path_saved"], state["current_score"]
-        self._displaced, self._owns_resumed_file = "", True
+        saver._last_checkpoint_saved, saver.current_score = state["path_saved"], state["current_score"]
+        saver._displaced, saver._owns_resumed_file = "", True
         resumed = str(trainer.ckpt_path)
-        if state["path_saved"] != resumed or resumed == self.last_model_path or not self._is_own(trainer, resumed):
+        if state["path_saved"] != resumed or resumed == saver.last_model_path or not saver._is_own(trainer, resumed):
             return
         displaced = state["path_displaced"]
-        if displaced and self.file_exists(displaced, trainer) and self._is_own(trainer, displaced):
-            self._remove_checkpoint(trainer, displaced)
-        if self.save_last:
-            last = self.last_model_path = trainer.strategy.broadcast(
-                self._claim_last_path(trainer, {}, together=False) or ""
+        if displaced and saver.file_exists(displaced, trainer) and saver._is_own(trainer, displaced):
+            saver._remove_checkpoint(trainer, displaced)
+        if saver.save_last:
+            last = saver.last_model_path = trainer.strategy.broadcast(
+                saver._claim_last_path(trainer, {}, together=False) or ""
             )
             if last and trainer.is_global_zero and not files.is_dir(resumed) and _is_behind(last, resumed):
                 with files.open_file(resumed) as source, files.atomic_write(last) as target:

@@ -13,6 +13,7 @@ from fulmen.utilities.overrides import default_hook
 if TYPE_CHECKING:
     from fulmen.core.module import LightningModule
     from fulmen.trainer.trainer import Trainer
+    from fulmen.utilities.types import Resumable
 
 
 class Callback:
@@ -37,6 +38,10 @@ class Callback:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore what `state_dict` returned."""
+
+    def _exact_part(self, trainer: Trainer) -> Resumable | None:
+        """What a built-in callback needs to resume exactly, beyond a `state_dict` that has Lightning's keys."""
+        return None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Runs on every rank as fit, validate, test or predict begins."""

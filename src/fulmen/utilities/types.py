@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from torch import Tensor
 
@@ -12,6 +12,14 @@ PathLike: TypeAlias = str | os.PathLike[str]
 STEP_OUTPUT: TypeAlias = Tensor | Mapping[str, Any] | None
 TRAIN_DATALOADERS: TypeAlias = Any  # an iterable, or any nested collection of them
 EVAL_DATALOADERS: TypeAlias = Any
+
+
+class Resumable(Protocol):
+    """Whatever a checkpoint brings back."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any], /) -> None: ...
 
 
 if TYPE_CHECKING:

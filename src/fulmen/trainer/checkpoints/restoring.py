@@ -10,6 +10,7 @@ from fulmen.runtime import buckets, frozen
 from fulmen.storage.migrations import upgraded
 from fulmen.trainer.checkpoints import resume
 from fulmen.trainer.checkpoints.loop_state import load_tallies, read_progress
+from fulmen.trainer.checkpoints.position import callback_parts
 from fulmen.trainer.checkpoints.saving import SCALER_KEYS
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 from fulmen.utilities.rank_zero import rank_zero_warn
@@ -106,9 +107,9 @@ def _resume(trainer: Trainer, checkpoint: dict[str, Any], parts: frozenset[str])
     if not ranks or edited or "data" not in parts or resume.is_new_phase(ranks, trainer.world_size):
         own_states = (checkpoint.get("loops") or {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader")
         return resume.Resume(trainer.fit_loop, lightnings, own_states if "data" in parts else None)
-    for callback in trainer.callbacks if "callbacks" in parts else ():
-        if callback.state_key in extras["callbacks"] and hasattr(callback, "_resume_exactly"):
-            callback._resume_exactly(trainer, extras["callbacks"][callback.state_key])
+    for key, part in callback_parts(trainer) if "callbacks" in parts else ():
+        if key in extras["callbacks"]:
+            part.load_state_dict(extras["callbacks"][key])
     buckets.restore_order(trainer.strategy.model, extras.get("gradient_order", []))
     goes_on = not trainer.should_stop and not -1 != trainer.fit_loop.max_steps <= checkpoint["global_step"]
     if "stopped_at" in extras and goes_on:

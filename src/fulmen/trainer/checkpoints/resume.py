@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fulmen.data.stream import warn_inexact
-from fulmen.metrics.objects import restore_metric_states
+from fulmen.trainer.checkpoints.parts import FOR_LAST_HOOKS, PARTS, Moment, Part
 from fulmen.trainer.loops.sources import as_when_loaded
 from fulmen.trainer.progress import BATCH, EPOCH_END, EPOCH_START, Progress
-from fulmen.utilities.seed import set_rng_state
 
 if TYPE_CHECKING:
     from fulmen.trainer.loops.fit import FitLoop
@@ -85,7 +84,8 @@ class ExactResume(Resume):
 
     def __init__(self, loop: FitLoop, ranks: list[dict[str, Any]], inexact: list[str]) -> None:
         super().__init__(loop, Progress(**ranks[0]["progress"]))
-        self.ranks, self.inexact, self.state = ranks, inexact, ranks[self.context.strategy.global_rank % len(ranks)]
+        self.state = ranks[self.context.strategy.global_rank % len(ranks)]
+        self.moment = Moment(self.progress, inexact, ranks=ranks)
         self.has_work = self.mid_epoch or bool(self.state["waiting"])
         self.context.progress.epoch += self.progress.phase == EPOCH_END
 
@@ -107,35 +107,20 @@ class ExactResume(Resume):
         if self.progress.phase == EPOCH_END:
             self._set_counters(self.progress)
             self.context.log_to(self.loop.epoch_loop.store)
-            self._restore_metrics()
+            self._restore(FOR_LAST_HOOKS)
             self.context.hooks.unfinished = []
             self.loop.on_advance_end()
 
     def enter(self) -> None:
         """Put everything as it was when the checkpoint was saved."""
-        loop, epoch_loop, state, strategy = self.loop, self.loop.epoch_loop, self.state, self.context.strategy
         self._set_counters(self.progress)
         if self.mid_epoch:
             self._reenter_epoch()
-        loop.switches.load_state_dict(state["switches"])
-        self.inexact += epoch_loop.val_loop.return_to(state["validation"])
-        if state["data"]:
-            epoch_loop.held, inexact = loop.data.load_state_dict([it["data"] for it in self.ranks], self.mid_epoch)
-            self.inexact += inexact
-        self._restore_metrics()
-        self.inexact += epoch_loop.train_step.load_state_dict(self.ranks)
-        self.context.hooks.unfinished = state["waiting"]
-        if strategy.global_rank < len(self.ranks):
-            set_rng_state(state["random"])
-        self.inexact += state["inexact"]
-        loop.resuming = None
-        warn_inexact([reason for reasons in strategy.exchange(self.inexact, "resuming") for reason in reasons])
+        self._restore(PARTS)
+        self.loop.resuming = None
+        of_ranks = self.context.strategy.exchange(self.moment.inexact + self.state["inexact"], "resuming")
+        warn_inexact([reason for reasons in of_ranks for reason in reasons])
 
-    def _restore_metrics(self) -> None:
-        context, strategy = self.context, self.context.strategy
-        # With fewer ranks than before, each takes over the sums of several.
-        mine = self.ranks[strategy.global_rank :: strategy.world_size]
-        merged = [it["epoch"] for it in mine]
-        self.inexact += self.loop.epoch_loop.return_to(self.state["epoch"], merged, self.mid_epoch)
-        restore_metric_states(context.hooks.module, [it["metric_objects"] for it in mine])
-        context.reports.load_state_dict(self.state["reports"])
+    def _restore(self, parts: tuple[type[Part], ...]) -> None:
+        for part in parts:
+            part(self.loop, self.moment).load_state_dict(self.state)

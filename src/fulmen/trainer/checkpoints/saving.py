@@ -13,7 +13,7 @@ from fulmen.storage.checkpoint_io import wait_for_writes
 from fulmen.storage.migrations import FORMAT_VERSION
 from fulmen.storage.stamps import stamp_in
 from fulmen.trainer.checkpoints.loop_state import dump_loops
-from fulmen.trainer.checkpoints.position import capture
+from fulmen.trainer.checkpoints.position import callback_parts, capture
 from fulmen.trainer.progress import BATCH_END, EPOCH_END, EPOCH_START
 from fulmen.trainer.states import TrainerStatus
 
@@ -100,12 +100,11 @@ def _positions_of_all_ranks(trainer: Trainer, mine: dict[str, Any] | None) -> li
 def _extras(trainer: Trainer, positions: list[Any]) -> dict[str, Any]:
     extras: dict[str, Any] = {"format": FORMAT_VERSION, "world_size": trainer.world_size}
     if all(positions):
-        exact = [it for it in trainer.callbacks if hasattr(it, "_exact_state")]
         extras.update(
             progress=positions[0]["now"]["progress"],
             ranks=[position["now"] for position in positions],
             gradient_order=buckets.recorded_order(trainer.strategy.model),
-            callbacks={it.state_key: it._exact_state(trainer) for it in exact},  # type: ignore[attr-defined]
+            callbacks={key: part.state_dict() for key, part in callback_parts(trainer)},
         )
         if all(position["stopped_at"] for position in positions):
             extras["stopped_at"] = [position["stopped_at"] for position in positions]

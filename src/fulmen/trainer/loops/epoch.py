@@ -19,11 +19,10 @@ from fulmen.trainer.loops.evaluation import EvaluationLoop, serve
 from fulmen.trainer.loops.sources import StepIterator, wants_iterator
 from fulmen.trainer.progress import BATCH, BATCH_END, STEP, VALIDATION, VALIDATION_END, ProgressView, scheduler_view
 from fulmen.trainer.states import RunningStage, TrainerFn
-from fulmen.trainer.step.outputs import LostOutputError, PartialOutputs, storable_part
+from fulmen.trainer.step.outputs import LostOutputError
 from fulmen.trainer.step.train_step import TrainStep
 from fulmen.trainer.step.transfer import transfer_batch
 from fulmen.trainer.stopping import preemption
-from fulmen.utilities.apply_func import move_data_to_device
 from fulmen.utilities.overrides import accepts
 
 if TYPE_CHECKING:
@@ -282,27 +281,6 @@ class TrainingEpochLoop(Loop):
     def fetches_batches(self) -> bool:
         """Whether this loop fetches the batches, and not the step itself."""
         return self._iterator is None
-
-    def position(self, with_outputs: bool) -> dict[str, Any]:
-        """The epoch's running values, and if hooks are still to be given them, the latest step's outputs."""
-        outputs, are_lost = storable_part(self.outputs) if with_outputs else (None, False)
-        return {
-            "outputs": outputs,
-            "outputs_are_lost": are_lost,
-            "logged": self.store.state_dict(),
-            "collected": self.listener and self.listener.state_dict(),
-        }
-
-    def return_to(self, position: dict[str, Any], merged: list[dict[str, Any]], mid_epoch: bool) -> list[str]:
-        """Restore a `position`, with the logged sums of all in `merged`. Returns the reasons why that is not exact."""
-        module, device = self.context.hooks.module, self.context.strategy.root_device
-        outputs = move_data_to_device(position["outputs"], device)
-        self.outputs = PartialOutputs(outputs) if position["outputs_are_lost"] else outputs
-        self.store.load_state_dict([entry for it in merged for entry in it["logged"]], module, device)
-        self.store.in_steps = mid_epoch and self.progress.batch > 0
-        if self.listener is None or position["collected"] is None:
-            return []
-        return self.listener.load_state_dict(move_data_to_device(position["collected"], device))
 
     def _finish_interrupted_batch(self, for_end: tuple[Any, ...]) -> None:
         """Do what was left of the batch in which the checkpoint was saved."""

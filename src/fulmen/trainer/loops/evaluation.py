@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from fulmen._torch.private import stop_workers
 from fulmen.data.combined import CombinedLoader
 from fulmen.data.feed import Feed
 from fulmen.data.stream import Stream, carried_over
@@ -30,10 +29,10 @@ from fulmen.metrics.sync import sync_step, users_reduce
 from fulmen.trainer.checkpoints import loop_state
 from fulmen.trainer.loops.alignment import aligned_batches
 from fulmen.trainer.loops.base import Loop
-from fulmen.trainer.loops.sources import DataSource, LoadedAt, StepIterator, as_when_loaded, wants_iterator
+from fulmen.trainer.loops.sources import DataSource, LoadedAt, StepIterator, wants_iterator
 from fulmen.trainer.profiling import time_fetches
 from fulmen.trainer.progress import BATCH, BATCH_END, STEP, VALIDATION, VALIDATION_END, Progress
-from fulmen.trainer.states import RunningStage, TrainerFn
+from fulmen.trainer.states import TrainerFn
 from fulmen.trainer.step.transfer import transfer_batch
 from fulmen.trainer.stopping import preemption
 from fulmen.utilities.apply_func import read_scalars
@@ -416,36 +415,6 @@ class EvaluationLoop(InferenceLoop):
     def snapshot(self, phase: str) -> Snapshot:
         """The state from before the validation that is running in this phase of the fit, or else the present one."""
         return self._at_start if phase == VALIDATION and self._at_start is not None else self._snapshot()
-
-    def position(self, phase: str, snapshot: Snapshot) -> dict[str, Any]:
-        return {
-            "logged": self.store.state_dict() if phase == VALIDATION_END else [],
-            "steps_logged": snapshot.steps_logged,
-            "loaded_at": None if self._combined_loader is None else self._loaded_at,
-            "has_run": self.has_run,
-            "workers": snapshot.workers,
-        }
-
-    def return_to(self, position: dict[str, Any]) -> list[str]:
-        """Restore a `position`. Returns the reasons, if any, why that is not exact."""
-        trainer, context, loaded_at = self.trainer, self.context, position["loaded_at"]
-        if loaded_at is not None and trainer.enable_validation:
-            if trainer.reload_dataloaders_every_n_epochs:
-                self._combined_loader = None
-            trainer.state.stage = RunningStage.VALIDATING
-            with as_when_loaded(context, loaded_at):
-                self.setup_data()
-            trainer.state.stage, self._loaded_at = RunningStage.TRAINING, loaded_at
-        inexact = []
-        for stream, saved in zip(self.streams, position["workers"], strict=False):
-            stop_workers(stream.loader)  # a sanity check may have started them
-            stream.seek(saved, within_pass=saved["at_start"] is not None)
-            inexact += stream.inexact
-        self.steps_logged, self.has_run = Counter(position["steps_logged"]), position["has_run"]
-        self.store.load_state_dict(position["logged"], context.hooks.module, context.strategy.root_device)
-        for entry in self.store.entries.values():
-            entry.options = entry.options._replace(on_epoch=False)  # reported already; only the reset is left to do
-        return inexact
 
     def finish_interrupted(self) -> None:
         """Call what was left of `on_validation_end` when the checkpoint was saved."""
