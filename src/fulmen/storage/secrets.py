@@ -1,0 +1,164 @@
+"""Masking credentials in what we write: in text, in a command's words, and in nested settings.
+
+A *token* is known by its form alone, and is masked everywhere. A *secret* is known by the name that it stands under,
+which can mislead, so it is masked only in what is written for people to read.
+"""
+
+import copy
+import re
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+MASK = "<hidden>"
+
+_TOKEN = re.compile(
+    r"""(?<![A-Za-z0-9])(?:
+        hf_[A-Za-z0-9]{30,} | api_org_[A-Za-z0-9]{30,}                      # Hugging Face
+      | gh[pousr]_[A-Za-z0-9]{30,} | github_pat_\w{30,} | glpat-[\w-]{20,}  # GitHub, GitLab
+      | sk-(?:proj|ant|svcacct|admin|or)-[\w-]{20,} | sk-[A-Za-z0-9]{32,}   # OpenAI, Anthropic
+      | [sr]k_(?:live|test)_[A-Za-z0-9]{20,}                                # Stripe
+      | (?:AKIA|ASIA)[A-Z0-9]{16}\b | AIza[\w-]{35} | ya29\.[\w.-]{30,}     # AWS, Google
+      | xox[abeprs]-[A-Za-z0-9-]{20,} | (?<=hooks\.slack\.com/services/)[\w/]{20,}
+      | wandb_v1_\w{30,} | pypi-AgE[\w-]{30,} | dapi[0-9a-f]{32} | (?:gsk|npm|r8)_[A-Za-z0-9]{35,}
+      | (?<![_-])eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{10,}                   # a JSON web token
+      | -----BEGIN[A-Z ]{0,20}PRIVATE\ KEY-----(?s:.*?)(?:-----END[A-Z ]{0,20}PRIVATE\ KEY-----|\Z)
+    )""",
+    re.VERBOSE,
+)
+_URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,200}:)(?!\$\{)[^\s/]{1,500}(?=@)")
+_URL_SIGNATURE = re.compile(r"([?&](?:sig|signature|x-amz-signature|x-goog-signature)=)[^\s&\"']+", re.IGNORECASE)
+_BEARER = re.compile(r"\b(Bearer |Authorization['\"]?: ['\"]?(?:Basic|[Tt]oken) )[\w.~+/=-]{8,}")
+_ASSIGNED_NAME = re.compile(r"""(?<![\w.-])([\w.-]{1,100})["']?[ \t]{0,3}[=:][ \t]{0,3}""")
+_ASSIGNED_VALUE = re.compile(r""""([^"\n]*)"|'([^'\n]*)'|([^\s,;&"')\]}]+)""")
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_LOOKS_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9+=_-]{20,}")
+
+_SECRET_NOUN = re.compile(
+    r"pass(word|wd|phrase)|pwd|secret|credentials?|authorization|(api|auth|access|secret)(key|token)"
+)
+# "token" and "key" are everyday words in machine learning, as in `pad_token` and `image_key`.
+_ISSUER = re.compile(
+    "api|access|o?auth|bearer|refresh|session|secret|private|licen[cs]e|encryption|signing|account|subscription"
+    "|client|service|app|bot|security|hf|hub|huggingface|wandb|comet|neptune|mlflow|tracking|gh|git(hub|lab)?"
+    "|slack|telegram|discord|openai|anthropic|aws|azure|gcp|kaggle|databricks"
+)
+_NO_VALUES = ("", "none", "null", "true", "false", "???", MASK)
+
+
+def is_secret(name: Any, value: Any) -> bool:
+    """Whether a setting of this name holds a credential. A switch, or a reference such as `${oc.env:KEY}`, is none."""
+    if not isinstance(name, str) or not isinstance(value, (str, bytes, int)):
+        return False
+    *before, noun = [word.lower() for word in _WORD.findall(name)] or [""]
+    text = str(value)
+    if text.lower() in _NO_VALUES or text.startswith("${"):
+        return False
+    if _SECRET_NOUN.fullmatch(noun):
+        return noun in ("password", "passwd") or not isinstance(value, int)
+    if noun not in ("token", "key") or isinstance(value, int):
+        return False
+    is_issued = _ISSUER.fullmatch(before[-1]) if before else noun == "token" and len(text) >= 8
+    return bool(is_issued or _LOOKS_RANDOM.fullmatch(text))
+
+
+def mask_tokens(text: str) -> str:
+    """Mask what is a credential beyond doubt: a token of a known form, or a URL's password or signature."""
+    text = _TOKEN.sub(MASK, text)
+    for pattern in (_URL_PASSWORD, _URL_SIGNATURE):
+        text = pattern.sub(rf"\1{MASK}", text)
+    return text
+
+
+def mask_text(text: str) -> str:
+    """Mask tokens, and the values in `api_key=...`, `"password": "..."` and `Bearer ...`."""
+    text = _BEARER.sub(rf"\1{MASK}", mask_tokens(text))
+    pieces, done = [], 0
+    for name in _ASSIGNED_NAME.finditer(text):
+        if name.start() < done or not is_secret(name[1], "a1" * 10):  # no value would be a secret under this name
+            continue
+        value = _ASSIGNED_VALUE.match(text, name.end())
+        if value and value.lastindex and is_secret(name[1], value[value.lastindex]):
+            pieces += [text[done : value.start(value.lastindex)], MASK]
+            done = value.end(value.lastindex)
+    return "".join(pieces) + text[done:]
+
+
+def mask_words(words: Iterable[str]) -> list[str]:
+    """Mask a command's words, also in `--api-key VALUE`. The number of words stays."""
+    masked, option = [], ""
+    for word in words:
+        name, equals, value = word.partition("=")
+        if not word.startswith("--") and is_secret(option, word):
+            masked.append(MASK)
+        else:
+            masked.append(f"{name}={MASK}" if equals and is_secret(name, value) else mask_text(word))
+        option = word if word.startswith("-") and not equals else ""
+    return masked
+
+
+def mask_settings(settings: Any) -> Any:
+    """Mask tokens and secrets in nested dicts, lists and namespaces. A part with none is returned itself."""
+
+    def mask(name: Any, value: Any) -> Any:
+        return MASK if is_secret(name, value) else mask_text(value) if type(value) is str else value
+
+    return _masked(settings, "", mask, set())
+
+
+def mask_tokens_in(settings: Any) -> Any:
+    """`mask_settings` for values that a program will be built from again: only tokens are masked."""
+    return _masked(settings, "", lambda _, value: mask_tokens(value) if type(value) is str else value, set())
+
+
+def _masked(value: Any, name: Any, mask: Callable[[Any, Any], Any], above: set[int]) -> Any:
+    entries = _entries(value)
+    if entries is None:
+        masked = mask(name, value)
+        return value if type(masked) is type(value) is str and masked == value else masked
+    if id(value) in above:  # it holds itself
+        return value
+    changes = {}
+    for key, item in entries:
+        masked = _masked(item, key if isinstance(key, str) else name, mask, above | {id(value)})
+        if masked is not item:
+            changes[key] = masked
+    return _with_changes(value, changes) if changes else value
+
+
+def _is_config(value: Any) -> bool:
+    return any(kind.__module__ == "omegaconf.basecontainer" for kind in type(value).__mro__)
+
+
+def _entries(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """What a container holds, by key. None for any other value."""
+    if _is_config(value):  # read from its nodes, since its own methods would call resolvers
+        held = vars(value)["_content"]
+        nodes = held.items() if isinstance(held, dict) else enumerate(held) if isinstance(held, list) else ()
+        return [(key, node if _is_config(node) else vars(node)["_val"]) for key, node in nodes]
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, (list, tuple)):
+        return enumerate(value)
+    is_record = isinstance(value, Namespace) or type(value).__name__ == "SimpleNamespace"
+    is_record = is_record or (hasattr(type(value), "__dataclass_fields__") and hasattr(value, "__dict__"))
+    return vars(value).items() if is_record else None
+
+
+def _with_changes(value: Any, changes: dict[Any, Any]) -> Any:
+    """A copy of a container, of the same type where that can be had."""
+    if _is_config(value):
+        from omegaconf import read_write
+
+        with read_write(duplicate := copy.deepcopy(value)):
+            for key, item in changes.items():
+                duplicate[key] = item
+        return duplicate
+    if isinstance(value, (list, tuple)):
+        items = [changes.get(index, item) for index, item in enumerate(value)]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, Mapping) and not isinstance(value, dict):
+        return {**value, **changes}
+    duplicate = copy.copy(value)
+    (duplicate if isinstance(value, dict) else vars(duplicate)).update(changes)
+    return duplicate
