@@ -45,12 +45,15 @@ def _exchange(
         for index, entry in enumerate(mine)
     }
     parts: dict[Entry, list[Any]] = {}
+    readers = strategy.data_group.ranks
     for rank, theirs in enumerate(strategy.exchange(offer, tag)):
         for key, (description, part) in theirs.items() if adopts else ():
             entry = _adopt(store, key, description)
             group = entry.options.sync_dist_group
-            if group is None or rank in torch.distributed.get_process_group_ranks(group):
+            if rank in (readers if group is None else torch.distributed.get_process_group_ranks(group)):
                 parts.setdefault(entry, []).append(part)
+            elif isinstance(part[0], str):  # a metric object, which all ranks must compute together
+                parts.setdefault(entry, [part])
     return parts
 
 

@@ -4,11 +4,17 @@ from typing import Any
 
 from torch import Tensor
 
+from fulmen.runtime.strategies.data_group import DataGroup
 from fulmen.utilities.overrides import default_hook
 
 
 class Collectives:
     """The part of `Strategy` that communicates."""
+
+    @property
+    def data_group(self) -> DataGroup:
+        """The ranks that read different samples. Samplers share the data out among them, and metrics add them up."""
+        return DataGroup()
 
     def barrier(self, name: str | None = None) -> None:
         """Wait for every rank."""
@@ -37,6 +43,10 @@ class Collectives:
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         """Combine a tensor over the ranks."""
         return tensor
+
+    def reduce_scalars(self, tensor: Tensor, reduce_op: str) -> Tensor:
+        """`reduce` over all ranks, for a tensor that has the same shape on each. The ranks do not compare shapes."""
+        return self.reduce(tensor, reduce_op=reduce_op)
 
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         """Fabric's name for `reduce`."""

@@ -1,11 +1,12 @@
 """Tensor parallelism and FSDP on a two-dimensional device mesh, applied by the user's own function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 from torch.nn import Module
 
+from fulmen.runtime.strategies.data_group import DataGroup, confine_metrics
 from fulmen.runtime.strategies.parallel import DEFAULT_TIMEOUT
 from fulmen.runtime.strategies.sharded import ShardedStrategy, materialise
 from fulmen.utilities.overrides import is_overridden
@@ -17,6 +18,8 @@ class ModelParallelStrategy(ShardedStrategy):
     Do that in `parallelize_fn(module, device_mesh)` for Fabric, and in the module's `configure_model`, with
     `self.device_mesh`, for the Trainer. By default data is split between machines and tensors within each.
     """
+
+    _confined_metrics: Sequence[Any] = ()
 
     def __init__(
         self,
@@ -56,10 +59,10 @@ class ModelParallelStrategy(ShardedStrategy):
         return int(data), int(tensor)
 
     @property
-    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+    def data_group(self) -> DataGroup:
         """Ranks that split tensors between them all read the same data."""
-        data, tensor = self._mesh_shape()
-        return {"num_replicas": data, "rank": self.global_rank // tensor}
+        _, tensor = self._mesh_shape()
+        return DataGroup(range(self.global_rank % tensor, self.world_size, tensor), self.global_rank // tensor)
 
     def setup_environment(self) -> None:
         from torch.distributed.device_mesh import init_device_mesh
@@ -83,4 +86,19 @@ class ModelParallelStrategy(ShardedStrategy):
             )
         materialise(module.modules(), self.root_device)
         self._move_plain_tensors(module)
+        self._confine_metrics(module)
         return module
+
+    def _place_model(self, fitting: bool) -> None:
+        super()._place_model(fitting)
+        self._confine_metrics(self.lightning_module)  # a module that an earlier run has sharded is not set up again
+
+    def _confine_metrics(self, module: Module) -> None:
+        if self.data_group.size < self.world_size:
+            self._confined_metrics = [*self._confined_metrics, *confine_metrics(module, self.data_group)]
+
+    def teardown(self) -> None:
+        for metric in self._confined_metrics:
+            metric.dist_sync_fn = None
+        self._confined_metrics = ()
+        super().teardown()

@@ -20,6 +20,7 @@ from fulmen.runtime.ranks.control import DEFAULT_TIMEOUT, Control
 from fulmen.runtime.ranks.flags import PolledFlags
 from fulmen.runtime.ranks.gather import gather_on_first
 from fulmen.runtime.strategies.base import Strategy
+from fulmen.runtime.strategies.data_group import DataGroup
 from fulmen.storage.checkpoint_io import CheckpointIO
 from fulmen.utilities.exceptions import check_choice
 from fulmen.utilities.overrides import default_hook
@@ -106,9 +107,15 @@ class ParallelStrategy(Strategy):
         return self.cluster_environment.world_size() if self.cluster_environment else 1
 
     @property
+    def data_group(self) -> DataGroup:
+        """Every rank, unless a subclass splits the model between some."""
+        return DataGroup(range(self.world_size), self.global_rank)
+
+    @property
     def distributed_sampler_kwargs(self) -> dict[str, Any] | None:
         """The arguments of the sampler that gives each rank its share, or None for no sampler."""
-        return {"num_replicas": self.world_size, "rank": self.global_rank}
+        group = self.data_group
+        return {"num_replicas": group.size, "rank": group.rank}
 
     def default_environment(self) -> ClusterEnvironment | None:
         """The environment to use when none is given."""
@@ -206,7 +213,10 @@ class ParallelStrategy(Strategy):
 
     @default_hook
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        """Combine a tensor over the ranks, in place. `reduce_op` is a `ReduceOp` or its name; None sums."""
+        """Combine a tensor over the ranks, in place. `reduce_op` is a `ReduceOp` or its name; None sums.
+
+        The mean of whole numbers does not fit in their tensor, so it is returned as a new one, of floats.
+        """
         if not isinstance(tensor, Tensor) or not _in_process_group():
             return tensor
         operation = "sum" if reduce_op is None else reduce_op.lower() if isinstance(reduce_op, str) else reduce_op
@@ -216,13 +226,24 @@ class ParallelStrategy(Strategy):
             descriptions = self.exchange((tuple(tensor.shape), str(tensor.dtype)), "all_reduce()")
             if len({(torch.Size(shape).numel(), dtype) for shape, dtype in descriptions}) > 1:
                 raise _shape_error("all_reduce()", descriptions)
+        return self._all_reduce(tensor, group, operation)
+
+    def reduce_scalars(self, tensor: Tensor, reduce_op: str) -> Tensor:
+        if getattr(self.reduce, "__func__", None) is not ParallelStrategy.reduce:  # a subclass's own transport
+            return self.reduce(tensor, reduce_op=reduce_op)
+        return self._all_reduce(tensor, None, reduce_op) if _in_process_group() else tensor
+
+    def _all_reduce(self, tensor: Tensor, group: Any, operation: Any) -> Tensor:
         average = operation in ("mean", "avg") if isinstance(operation, str) else operation == dist.ReduceOp.AVG
         if average or isinstance(operation, str):
             operation = getattr(dist.ReduceOp, "SUM" if average else operation.upper())
         data = self._for_backend(tensor.detach(), group).contiguous()
+        if average and data.dtype is torch.bool:  # their sum would be an "or"
+            data = data.long()
         dist.all_reduce(data, operation, group)
-        tensor.detach().copy_(data / dist.get_world_size(group) if average else data)
-        return tensor
+        result = data / dist.get_world_size(group) if average else data
+        tensor.detach().copy_(result)
+        return tensor if result.dtype is tensor.dtype else result.to(tensor.device)
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         """Every rank's tensor, stacked. Where first dimensions differ, the shorter tensors repeat their rows."""

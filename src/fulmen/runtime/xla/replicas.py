@@ -241,7 +241,7 @@ class XLAStrategy(XLABase, ParallelStrategy):
             collectives.sum_over_replicas([total], "all_reduce()")
             result = total if operation == "sum" else total / self.world_size
             tensor.detach().copy_(result)
-        return tensor
+        return tensor if result.dtype is tensor.dtype else result.to(tensor.device)
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         """Every replica's tensor, stacked along a new first dimension."""

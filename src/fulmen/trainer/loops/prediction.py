@@ -105,7 +105,8 @@ class PredictionLoop(InferenceLoop):
     def _gather(self, index: int, loader: Any) -> list[Any]:
         """All ranks' outputs, as the batches that one process would have returned."""
         mine = (self._predictions[index], self.epoch_batch_indices[index])
-        ranks = self.trainer.strategy.exchange(mine, "gathering predictions")
+        strategy = self.trainer.strategy
+        ranks = strategy.data_group.members_of(strategy.exchange(mine, "gathering predictions"))
         outputs = [output for theirs, _ in ranks for output in theirs]
         batches = [indices for _, theirs in ranks for indices in theirs]
         if len(batches) != len(outputs):  # no indices: a stream, or a loader that does not batch

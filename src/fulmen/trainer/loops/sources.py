@@ -93,7 +93,7 @@ class DataSource:
             loader = share_stream(loader, ranks["rank"], ranks["num_replicas"])
         if stage == "train":
             mode = "train"
-        elif cycles and is_map_loader(loader) and (sized_len(loader.dataset) or math.inf) < strategy.world_size:
+        elif cycles and is_map_loader(loader) and (sized_len(loader.dataset) or math.inf) < strategy.data_group.size:
             mode = "padded"  # a rank with nothing to cycle through would skip its share of the other loaders
         else:
             pads = options.pad_evaluation
