@@ -72,7 +72,7 @@ class ThroughputMonitor(Callback):
         meter.update(time=time.perf_counter() - self._t0s[stage], flops=flops, **totals)
         if logs_are_due(trainer, batch_idx) and not (trainer.training and trainer.fit_loop._should_accumulate()):
             metrics = {f"{stage}{meter.separator}{name}": value for name, value in meter.compute().items()}
-            step = trainer.fit_loop.epoch_loop._batches_that_stepped if trainer.training else totals["batches"]
+            step = trainer.progress.logger_step if trainer.training else totals["batches"]
             if trainer.training:
                 metrics["epoch"] = trainer.current_epoch
             for logger in trainer.loggers:

@@ -1,7 +1,8 @@
 """Calling hooks. Each is looked up at every call, so patches and late callbacks work with nothing to invalidate."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Set
 from operator import attrgetter
 from types import MethodType
 from typing import Any
@@ -25,10 +26,15 @@ class _FunctionGetters(dict[str, Callable[[Any], Any]]):
 
 
 _FUNCTION_OF = _FunctionGetters()
+_TRANSFER_FUNCTIONS = attrgetter(*(f"{name}.__func__" for name in TRANSFER_HOOKS))
 
 
 class Hooks:
-    """Calls the hooks of a Trainer's callbacks, module and data module, and knows which is running."""
+    """Calls the hooks of a Trainer's callbacks, module and data module, and knows which is running.
+
+    Others read `current`, `turn` and `unfinished`, but only this class changes them. An error leaves them as they
+    were when it was raised, so that its note and a last save can tell where that was.
+    """
 
     __slots__ = ("current", "datamodule", "find", "module", "skipped", "trainer", "turn", "unfinished")
 
@@ -66,6 +72,33 @@ class Hooks:
         result = hook(*args, **kwargs)
         self.current = outer
         return result
+
+    def run_as(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
+        """Call what stands in for the hook of this name, so that `self.log` and errors take it for that hook."""
+        outer, self.current = self.current, name
+        result = function(*args)
+        self.current = outer
+        return result
+
+    def log_as(self, name: str | None) -> None:
+        """For a program that calls a hook by hand, and names it first as Lightning asks."""
+        self.current = name
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Around code that catches the errors of its hooks: afterwards, none of those counts as running."""
+        outer = self.current
+        yield
+        self.current = outer
+
+    @contextlib.contextmanager
+    def interlude(self) -> Iterator[None]:
+        """Around a whole loop that runs within a hook. The hooks that were under way go on afterwards."""
+        outer, self.unfinished = (self.current, self.turn, self.unfinished, self.datamodule), None
+        try:
+            yield
+        finally:
+            self.current, self.turn, self.unfinished, self.datamodule = outer
 
     def on_callbacks(self, name: str, *args: Any, **kwargs: Any) -> None:
         """Call each callback's hook."""
@@ -110,6 +143,14 @@ class Hooks:
                 hook(*args) if listener is module else hook(trainer, module, *args)
         self.turn, self.current = (None, None), outer
 
+    def resume_with(self, labels: list[str] | None) -> None:
+        """Have the next `notify` call only the listeners with these labels; with None, all."""
+        self.unfinished = labels
+
+    def pass_over_failed(self, name: str) -> None:
+        """After a listener has raised in `notify`: have the next one go on with those that came after it."""
+        self.unfinished, self.current = [self.label(it) for it in self.waiting(name)], None
+
     def waiting(self, name: str) -> list[Any]:
         """The listeners with a hook of their own that the running `notify` has not reached."""
         listener, listeners = self.turn
@@ -141,7 +182,13 @@ class Hooks:
         return None
 
     def has_transfer_hooks(self) -> bool:
-        return any(self.transfer_owner(name) is not None for name in TRANSFER_HOOKS)
+        """Whether any of `TRANSFER_HOOKS` is not ours. Each batch asks, so all are looked up in one call."""
+        try:
+            functions = _TRANSFER_FUNCTIONS(self.module)
+            functions += () if self.datamodule is None else _TRANSFER_FUNCTIONS(self.datamodule)
+        except AttributeError:
+            return any(self.transfer_owner(name) is not None for name in TRANSFER_HOOKS)
+        return not DEFAULT_HOOKS.issuperset(functions)
 
     def move_batch(self, batch: Any, device: Any, loader_idx: int) -> Any:
         """`transfer_batch_to_device`, then `on_after_batch_transfer`."""

@@ -144,7 +144,7 @@ class LightningModule(  # type: ignore[misc]
             found = self._fabric_optimizers
         else:
             trainer = self.trainer
-            found = trainer.fit_loop.epoch_loop.train_step.wrapped() if use_pl_optimizer else trainer.optimizers
+            found = trainer._wrapped_optimizers() if use_pl_optimizer else trainer.optimizers
         return found[0] if len(found) == 1 else found
 
     def lr_schedulers(self) -> Any:
@@ -159,7 +159,7 @@ class LightningModule(  # type: ignore[misc]
         elif self.automatic_optimization:
             raise MisconfigurationException("`manual_backward` needs `self.automatic_optimization = False`.")
         else:
-            self.trainer.fit_loop.epoch_loop.train_step.manual_backward(loss, *args, **kwargs)
+            self.trainer._manual_backward(loss, *args, **kwargs)
 
     @default_hook
     def clip_gradients(
@@ -289,7 +289,7 @@ class LightningModule(  # type: ignore[misc]
     @_current_fx_name.setter
     def _current_fx_name(self, name: str | None) -> None:
         if self._trainer is not None:
-            self._trainer._context.hooks.current = name
+            self._trainer._context.hooks.log_as(name)
 
     @property
     def automatic_optimization(self) -> bool:

@@ -82,7 +82,7 @@ class LightningOptimizer:
         if trainer is None:
             return optimizer.step(closure, **kwargs)  # type: ignore[arg-type]
         self._on_before_step()
-        result = trainer.fit_loop.epoch_loop.train_step.apply(optimizer, closure, **kwargs)
+        result = trainer._step_optimizer(optimizer, closure, **kwargs)
         self._on_after_step()
         return result
 

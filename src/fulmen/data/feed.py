@@ -3,12 +3,13 @@
 import math
 from collections import deque
 from collections.abc import Iterator
-from types import FrameType
+from threading import get_ident
 from typing import Any
 
 from fulmen.data.combined import CombinedLoader, CombinedPass
 from fulmen.data.samplers import epoch_samplers
 from fulmen.data.stream import Stream, begin_pass, is_stateful
+from fulmen.data.waits import fetch_of_thread, fetching, note_failed_fetch
 from fulmen.utilities.seed import rng_state, set_rng_state
 
 Item = tuple[Any, int, int]  # batch, batch index, loader index
@@ -42,8 +43,9 @@ class Feed:
     def start(self) -> None:
         """Begin a pass."""
         self.length, self.fetched, self._pulled = self._full_length, 0, 0
-        self._source = self._begin(0) if self._single else CombinedPass(self.combined, self._begin)
-        self._prime()
+        with fetching():
+            self._source = self._begin(0) if self._single else CombinedPass(self.combined, self._begin)
+            self._prime()
 
     def _prime(self) -> None:
         self.done = self.fetched >= self.length
@@ -72,14 +74,21 @@ class Feed:
         if self.done:
             raise StopIteration
         item = self._ahead
-        if item is None:
-            self.done = True  # stays so if the loader ends before its length
-            item = self._pull()
-            self.done = self._pulled >= self.length
-        else:
-            if self.copy_ahead is not None:
-                item = (item[0](), *item[1:])
-            self._look_ahead()
+        fetch_of_thread[get_ident()] = object()  # as `fetching` does, which would take ten times as long
+        try:
+            if item is None:
+                self.done = True  # stays so if the loader ends before its length
+                item = self._pull()
+                self.done = self._pulled >= self.length
+            else:
+                if self.copy_ahead is not None:
+                    item = (item[0](), *item[1:])
+                self._look_ahead()
+        except BaseException as error:
+            note_failed_fetch(error)
+            raise
+        finally:
+            fetch_of_thread.pop(get_ident(), None)
         self.fetched += 1
         return item
 
@@ -99,6 +108,8 @@ class ResumableFeed(Feed):
     fetched again on resuming. To make those the same, a mark is taken before each fetch while `keeps_marks` is set.
     """
 
+    _is_starting = False  # whether a `start` is under way, or has failed
+
     def __init__(self, combined: CombinedLoader, looks_ahead: bool | None = None, replay: bool = True) -> None:
         super().__init__(combined, looks_ahead)
         self.streams = [Stream(loader, replay) for loader in combined.flattened]
@@ -113,7 +124,9 @@ class ResumableFeed(Feed):
 
     def start(self) -> None:
         self._marks.clear()
+        self._is_starting = True
         super().start()
+        self._is_starting = False
 
     def _pull(self) -> Item:
         if self._redraw:
@@ -155,6 +168,10 @@ class ResumableFeed(Feed):
 
     def seek(self, states: list[dict[str, Any]], rank: int, world: int, within_pass: bool, refetch: bool) -> None:
         """Return to a state, given those of all ranks that saved. The caller restores the global generators."""
+        with fetching():
+            self._seek(states, rank, world, within_pass, refetch)
+
+    def _seek(self, states: list[dict[str, Any]], rank: int, world: int, within_pass: bool, refetch: bool) -> None:
         state = states[rank % len(states)]
         self.inexact = list(state["inexact"])
         if len(state["streams"]) != len(self.streams):
@@ -181,14 +198,12 @@ class ResumableFeed(Feed):
         if within_pass:
             self._prime()
 
-    def abandon_fetch(self, frames: list[FrameType]) -> None:
-        """If these frames are in a fetch that will never return: undo it, as far as can be, for `state_dict`."""
-        reading = (Stream.__next__.__code__, Stream.start.__code__)
-        inside = [frame.f_locals["self"] for frame in frames if frame.f_code in reading]
-        stalled = next((stream for stream in self.streams if stream in inside), None)
+    def abandon_fetch(self) -> None:
+        """If a fetch has failed or will never return: undo it, as far as can be, for `state_dict`."""
+        stalled = next((stream for stream in self.streams if stream.is_reading), None)
         if stalled is None:
             return
-        if any(frame.f_code is Feed.start.__code__ for frame in frames):
+        if self._is_starting:
             self.streams[0].undo_start()
         elif self._marks and self._marks[-1]["pulled"] == self._pulled:
             set_rng_state(self._marks[-1]["rng"])

@@ -67,6 +67,7 @@ def _fingerprint(batch: Any) -> int:
 class Stream:
     """An iterator over the current pass of a loader, which knows its position."""
 
+    is_reading = False  # whether a call into the loader is under way, or has failed
     _was_cut_off = False
     _noting: WorkerStates | None = None  # of the current pass's workers; `_workers` is that of persistent ones
 
@@ -88,8 +89,9 @@ class Stream:
     def start(self) -> "Stream":
         """Begin a pass."""
         self._may_be_stale = self.consumed > 0 and not self.finished
-        self.plan, self._was_cut_off = None, False
+        self.plan, self._was_cut_off, self.is_reading = None, False, True
         self._begin()
+        self.is_reading = False
         return self
 
     def _begin(self, skipped_rounds: int = 0, states: list[dict[str, Any]] | None = None) -> Iterator[Any]:
@@ -136,14 +138,16 @@ class Stream:
     def __next__(self) -> Any:
         if self._at_first_fetch is None:  # without workers, this is when a sampler shuffles
             self._at_first_fetch = self._randomness.snapshot()
+        self.is_reading = True
         try:
             batch = self._last_batch = next(self._iterator)
         except StopIteration:
-            self.finished = True
+            self.finished, self.is_reading = True, False
             if self.consumed or not self._may_be_stale:
                 raise
             # We left the last pass at its length, before a loader that rewinds itself at the end could do so.
             return next(self.start())
+        self.is_reading = False
         self.consumed += 1
         return batch
 

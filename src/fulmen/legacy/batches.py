@@ -14,6 +14,7 @@ from torch import Tensor
 from fulmen.legacy.end_hooks import EndHooks
 from fulmen.legacy.older.table import FLAGS
 from fulmen.trainer.context import RunContext
+from fulmen.trainer.step.assembly import assemble
 from fulmen.trainer.step.schedulers import step_schedulers
 from fulmen.trainer.step.train_step import TrainStep
 from fulmen.utilities.apply_func import apply_to_collection
@@ -60,15 +61,15 @@ class BatchRunner(TrainStep):
     """Adds `optimizer_idx`, `frequency`, `hiddens` and `training_step_end` around `TrainStep.train`."""
 
     def __init__(self, trainer: Trainer, context: RunContext, end_hooks: EndHooks) -> None:
-        super().__init__(context)
-        self.trainer, self.end_hooks, self.adapt_output = trainer, end_hooks, self._end_step
+        super().__init__(context, *assemble(context, adapt_output=self._end_step))
+        self.trainer, self.end_hooks = trainer, end_hooks
         self.index: int | None = None  # of the optimizer at work
         self.hiddens: Any = None
         self.splits_left = 0
         self._counts_batches = context.dialect.global_step_counts == "batches"
         self._norm_order = context.options.flags_of_19.get("track_grad_norm", -1)
         if self._norm_order > 0:
-            self.stages.insert(self.stages.index(self.clip), self._log_grad_norm)
+            self.stages.insert(-1, self._log_grad_norm)  # before clipping
         module, step = context.hooks.module, context.hooks.module.training_step
         self.takes_several = "optimizer_idx" in positional_names(step) or (
             context.dialect.old_hooks and accepts(step, 3)

@@ -43,6 +43,10 @@ class Progress:
             return 0
         return -int(stage in STAGES[2:] if self.phase == STEP else stage == "completed" and self.phase == BATCH_END)
 
+    def batches_done(self, stage: str, in_epoch: bool = True) -> int:
+        """How many batches have reached one of `STAGES`, in this epoch or in all."""
+        return (self.batch if in_epoch else self.total_batches) + self.offset("batch", stage)
+
 
 @dataclasses.dataclass
 class Tallies:

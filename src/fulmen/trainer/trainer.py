@@ -36,6 +36,7 @@ from fulmen.trainer.progress import EPOCH_START
 from fulmen.trainer.properties import TrainerProperties
 from fulmen.trainer.run import Request, compiler_for, launch
 from fulmen.trainer.runs import locate
+from fulmen.trainer.services import TrainerServices
 from fulmen.trainer.states import RunningStage, TrainerFn, TrainerState, TrainerStatus
 from fulmen.trainer.trials import trials
 from fulmen.utilities.exceptions import MisconfigurationException
@@ -51,7 +52,7 @@ _PLAIN_FLAGS = (
 )
 
 
-class Trainer(TrainerProperties, Members19, OlderMembers, PrivateMembers, ArgparseMethods):
+class Trainer(TrainerProperties, TrainerServices, Members19, OlderMembers, PrivateMembers, ArgparseMethods):
     """Runs a `LightningModule`: `fit`, `validate`, `test` and `predict`.
 
     It takes Lightning's flags, which docs/trainer.md describes, and some of its own. `compile` is True or a dict of

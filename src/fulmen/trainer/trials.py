@@ -67,11 +67,10 @@ def trials(
         undo.enter_context(isolate_rng())
         undo.callback(vars(trainer).update, dict(vars(trainer)))
         undo.callback(vars(context).update, dict(vars(context)))
-        for owner, names in ((context.hooks, ("current", "turn", "unfinished")), (trainer.state, ("stage",))):
-            for name in names:
-                undo.callback(setattr, owner, name, getattr(owner, name))
+        undo.enter_context(context.hooks.interlude())
+        undo.callback(setattr, trainer.state, "stage", trainer.state.stage)
         context.notices = _Everything()  # a trial may diverge on purpose, and the real run warns of the rest
-        trainer.callbacks, context.reports, context.hooks.unfinished = [observer], Reports(context.strategy), None
+        trainer.callbacks, context.reports = [observer], Reports(context.strategy)
         context.tallies = copy.copy(context.tallies)
         trainer.loggers = [DummyLogger()] if trainer.loggers else []
         undo.enter_context(_restoring_model(trainer))

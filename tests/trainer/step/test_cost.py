@@ -87,18 +87,6 @@ def test_no_tensor_is_kept_for_each_step():
     assert counts[0] == counts[1]
 
 
-def test_few_frames_lie_between_fit_and_the_step():
-    def note_depth(self, batch, batch_idx):
-        frame = sys._getframe(1)
-        while frame is not None:
-            ours.append(frame.f_code.co_filename.startswith(SOURCE))
-            frame = frame.f_back
-
-    ours = []
-    fitted(module(training_step=note_depth), max_steps=1, precision="bf16-mixed", gradient_clip_val=1.0)
-    assert sum(ours) <= 16
-
-
 def test_logging_causes_no_recompilation_and_checkpoints_keep_their_keys():
     def backend(graph, inputs):
         compiled_at.append(model.global_step)

@@ -89,25 +89,23 @@ class ProgressBar(Callback):
             return train + validation
         before = 0
         if self.trainer.check_val_every_n_epoch is None:  # the interval then runs on across epochs
-            before = self.trainer.fit_loop.epoch_loop.batch_progress.total.completed - self.train_batch_idx
+            before = self.trainer.progress.batches_done("completed", in_epoch=False) - self.train_batch_idx
         return train + validation * int((before + train) // interval - before // interval)
 
     @property
     def train_batch_idx(self) -> int:
         """The training batches done in this epoch."""
-        return self.trainer.fit_loop.epoch_loop.batch_progress.current.processed
+        return self.trainer.progress.batches_done("processed")
 
     @property
     def val_batch_idx(self) -> int:
         """The batches done in this validation run."""
-        trainer = self.trainer
-        loop = trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer.validate_loop
-        return loop.batch_progress.current.processed
+        return self.trainer._evaluation_progress("validate").batches_done("processed")
 
     @property
     def test_batch_idx(self) -> int:
         """The batches done in this test run."""
-        return self.trainer.test_loop.batch_progress.current.processed
+        return self.trainer._evaluation_progress("test").batches_done("processed")
 
     @property
     def predict_batch_idx(self) -> int:

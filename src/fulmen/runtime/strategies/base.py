@@ -7,6 +7,7 @@ the few hooks that run inside its methods through `StrategyHooks`.
 import contextlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -169,7 +170,7 @@ class Strategy(Collectives, Saving):
     def setup(self, trainer: Any) -> None:
         """Cast, move and, for fitting, wrap the Trainer's module and build its optimizers."""
         if self._hooks is None:  # the program has connected the module by hand
-            trainer.fit_loop.context.connect(self.lightning_module)
+            trainer._connect(self.lightning_module)
         self.accelerator.setup(trainer)
         self.model = self.precision_plugin.convert_module(self.model)
         self._place_model(fitting=trainer.state.fn == "fit")
@@ -182,7 +183,7 @@ class Strategy(Collectives, Saving):
 
     def setup_optimizers(self, trainer: Any) -> None:
         """Build the Trainer's optimizers and schedulers."""
-        self.optimizers, self.lr_scheduler_configs = trainer.fit_loop.epoch_loop.train_step.build_optimizers()
+        self.optimizers, self.lr_scheduler_configs = trainer._build_optimizers()
         self._optimizers_to(self.root_device)
 
     def setup_precision_plugin(self) -> None:
@@ -216,6 +217,7 @@ class Strategy(Collectives, Saving):
         """Wrap a loader for this strategy."""
         return dataloader
 
+    @default_hook
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         """Move a nested batch; under the Trainer, with `transfer_batch_to_device` and `on_after_batch_transfer`."""
         if self._hooks is None:
@@ -402,6 +404,5 @@ class SingleDeviceStrategy(Strategy):
         super().__init__(accelerator, checkpoint_io, precision_plugin, precision)
         self._root_device = torch.device(device)
 
-    @property
-    def root_device(self) -> torch.device:
-        return self._root_device
+    # Each batch reads this, and an `attrgetter` is quicker than a function of ours.
+    root_device: torch.device = property(attrgetter("_root_device"), doc="The device of this process.")  # type: ignore[assignment]

@@ -181,7 +181,7 @@ class Waiting(Part):
         return {"waiting": self.moment.waiting}
 
     def load_state_dict(self, state: Position) -> None:
-        self.context.hooks.unfinished = state["waiting"]
+        self.context.hooks.resume_with(state["waiting"])
 
 
 class Generators(Part):

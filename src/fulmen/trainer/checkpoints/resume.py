@@ -108,7 +108,7 @@ class ExactResume(Resume):
             self._set_counters(self.progress)
             self.context.log_to(self.loop.epoch_loop.store)
             self._restore(FOR_LAST_HOOKS)
-            self.context.hooks.unfinished = []
+            self.context.hooks.resume_with([])
             self.loop.on_advance_end()
 
     def enter(self) -> None:

@@ -88,7 +88,7 @@ class Monitor:
         weights = [it for it in self.context.hooks.module.parameters() if it.requires_grad]
         weights = [it for it in weights if not torch.nn.parameter.is_lazy(it)]
         # A weight may be infinite on purpose, as a forbidden transition in a CRF is.
-        values = torch.stack([*(it for _, it in usable), largest(weights, device).clamp(max=1)])
+        values = torch.stack([it for _, it in usable] + [largest(weights, device).clamp(max=1)])
         is_bad, arrival = ~values.isfinite(), None
         if device.type == "cuda":
             is_bad = torch.empty(is_bad.shape, dtype=torch.bool, device="cpu", pin_memory=True).copy_(is_bad, True)

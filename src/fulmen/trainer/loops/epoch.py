@@ -19,6 +19,7 @@ from fulmen.trainer.loops.evaluation import EvaluationLoop, serve
 from fulmen.trainer.loops.sources import StepIterator, wants_iterator
 from fulmen.trainer.progress import BATCH, BATCH_END, STEP, VALIDATION, VALIDATION_END, ProgressView, scheduler_view
 from fulmen.trainer.states import RunningStage, TrainerFn
+from fulmen.trainer.step.assembly import assemble
 from fulmen.trainer.step.outputs import LostOutputError
 from fulmen.trainer.step.train_step import TrainStep
 from fulmen.trainer.step.transfer import transfer_batch
@@ -47,7 +48,7 @@ class TrainingEpochLoop(Loop):
 
     def attach(self, trainer: Trainer) -> None:
         super().attach(trainer)
-        self.train_step, self.monitor = TrainStep(self.context), Monitor(self.context)
+        self.train_step, self.monitor = TrainStep(self.context, *assemble(self.context)), Monitor(self.context)
         if "val_loop" not in vars(self):
             self.val_loop = EvaluationLoop(trainer, TrainerFn.FITTING, verbose=False)
         serve(self.val_loop, trainer, TrainerFn.FITTING)
@@ -295,8 +296,7 @@ class TrainingEpochLoop(Loop):
                     self._end_batch(self.outputs, batch)
                 except LostOutputError:
                     warn_inexact(["an `on_train_batch_end` is skipped, as it needs outputs that are not tensors"])
-                    hooks.unfinished = [hooks.label(it) for it in hooks.waiting("on_train_batch_end")]
-                    hooks.current = None
+                    hooks.pass_over_failed("on_train_batch_end")
         if progress.phase == VALIDATION:
             self.on_advance_end(*for_end)
         elif progress.phase == VALIDATION_END:

@@ -25,8 +25,8 @@ def run_within_fit(
     check_module(trainer, fn.value)
     with ExitStack() as undo:
         undo.enter_context(isolate_rng())
-        borrowed: list[Any] = [(hooks, name) for name in ("current", "turn", "unfinished", "datamodule")]
-        borrowed += [(trainer.state, "fn"), (trainer.state, "stage"), (context.reports, "store")]
+        undo.enter_context(hooks.interlude())
+        borrowed: list[Any] = [(trainer.state, "fn"), (trainer.state, "stage"), (context.reports, "store")]
         borrowed += [(loop, "inference_mode"), *((submodule, "training") for submodule in module.modules())]
         for owner, name in borrowed:
             undo.callback(setattr, owner, name, getattr(owner, name))
@@ -34,7 +34,7 @@ def run_within_fit(
         context.reports.publish()
         context.log_to(None)
         trainer.state.fn, trainer.state.stage = fn, RunningStage(fn.value)
-        hooks.unfinished, hooks.datamodule = None, datamodule
+        hooks.datamodule = datamodule
         loop.inference_mode = False  # a tensor that the module keeps from here must stay fit for training
         loop._combined_loader = None
         loop._data_source.attach(loaders, module, datamodule)

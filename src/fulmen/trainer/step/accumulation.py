@@ -21,7 +21,6 @@ class Accumulation:
         self.size = 1
         self.begins = True  # whether the batch is the window's first, which clears the gradients
         self.ends = True  # whether it is the last, after which the weights change
-        self.share: float = 1  # how much of the batch the running pass covers, if it is split
         self.has_manual_gradients = False  # whether a `manual_backward` came after the latest optimizer step
 
     def locate(self) -> None:

@@ -1,8 +1,9 @@
-"""Settings that cannot work together, which are refused before training starts."""
+"""Settings of the step that do not fit with each other, or with the checkpoint that is resumed."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 from fulmen.trainer.context import RunContext
 from fulmen.utilities.exceptions import MisconfigurationException
@@ -22,6 +23,24 @@ def check_combinations(context: RunContext) -> None:
         )
     if options.activation_checkpointing and getattr(context.strategy, "strategy_name", None) == "dp":
         raise MisconfigurationException("activation_checkpointing does not work with strategy='dp'. Use 'ddp'.")
+
+
+def check_optimizer_count(context: RunContext, count: int) -> None:
+    if count > 1 and (context.options.weighted_loss or context.options.micro_batch_size is not None):
+        raise MisconfigurationException(
+            f"weighted_loss and micro_batch_size work with one optimizer, and there are {count}."
+            " Use one with several parameter groups."
+        )
+
+
+def changed_features(context: RunContext, ranks: list[dict[str, Any]]) -> list[str]:
+    """The settings of the step that differ from those of the run that saved these positions, as reasons."""
+    options, saved, reasons = context.options, ranks[context.strategy.global_rank % len(ranks)], []
+    if saved["gradients"] and (saved.get("loss_weights") is not None) != options.weighted_loss:
+        reasons.append("weighted_loss was changed in the middle of an accumulation window")
+    if options.micro_batch_size not in ("auto", size := saved.get("micro_batch_size")):
+        reasons.append(f"micro_batch_size was {size}, and is {options.micro_batch_size}")
+    return reasons
 
 
 def _obstacles(context: RunContext, name: str, value: object) -> Iterator[str]:

@@ -2,40 +2,49 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fulmen.trainer.context import RunContext
 from fulmen.trainer.insight.monitor import largest
 from fulmen.trainer.insight.origin import find_origin, in_the_input
-from fulmen.trainer.step.outputs import split_loss
+from fulmen.trainer.step.outputs import Outputs, split_loss
+from fulmen.trainer.step.passes import Around, Pass, Work
+from fulmen.trainer.step.stages import SkipUpdate
 from fulmen.trainer.step.undo import BeforeStep
 from fulmen.utilities.exceptions import NonFiniteError
 
-if TYPE_CHECKING:
-    from fulmen.trainer.step.train_step import TrainStep
 
+class Guard(Around):
+    """A pass that notes the losses, and the first stage, `check`. That waits for the device, once for each update."""
 
-class SkipUpdate(Exception):
-    """A stage raises this, on all ranks together, to leave the optimizer's step out."""
-
-
-class Guard:
-    """Its `check` is the first stage of the step. That waits for the device, once for each update."""
-
-    def __init__(self, step: TrainStep) -> None:
-        self.step, self.context = step, step.context
-        self.stops = self.context.options.on_nonfinite == "stop"
+    def __init__(self, context: RunContext, inner: Pass) -> None:
+        super().__init__(context, inner)
+        self.stops = context.options.on_nonfinite == "stop"
         self.losses: list[Tensor] = []  # since the last check
         self.before: BeforeStep | None = None
-        self.arguments: tuple[Any, ...] = ()
+        self.work: Work | None = None
 
-    def begin_batch(self, arguments: tuple[Any, ...]) -> None:
-        """A skip goes back to the start of the window, and a stop runs this one batch again."""
-        if self.stops or self.step.window.begins or self.before is None:
+    def run(self, work: Work) -> Outputs:
+        # A skip goes back to the start of the window, and a stop runs this one batch again.
+        is_repeat = work is self.work  # an optimizer may call its closure several times
+        if not is_repeat and (self.stops or work.begins or self.before is None):
             self.before = BeforeStep(self.context.hooks.module, gradients=False)
-        self.arguments = arguments if self.stops else ()
+        self.work = work
+        outputs = self.inner.run(work)
+        if work.optimizer is None:
+            return outputs
+        if "loss" in outputs and not work.skips_backward:
+            self.losses.append(outputs["loss"])
+        if self.stops and not work.ends:  # now, while this batch can still be run again
+            self.check(work.optimizer)
+        return outputs
+
+    def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        self.losses.append(loss.detach())
+        self.inner.manual_backward(loss, *args, **kwargs)
 
     def check(self, optimizer: Any) -> None:
         strategy, losses, self.losses = self.context.strategy, self.losses, []
@@ -45,7 +54,7 @@ class Guard:
         is_scaled = getattr(precision, "scaler", None) is not None and precision.scaler.is_enabled()  # type: ignore[attr-defined]
         gradients = [] if is_scaled else [it.grad for it in parameters if it.grad is not None]
         values = torch.stack([largest(it, strategy.root_device) for it in (losses, gradients)])
-        bad_loss, bad_gradient = strategy.reduce((~values.isfinite()).float(), reduce_op="sum").tolist()
+        bad_loss, bad_gradient = strategy.reduce_scalars((~values.isfinite()).float(), "sum").tolist()
         if not bad_loss and not bad_gradient:
             return
         problem = (
@@ -65,14 +74,15 @@ class Guard:
     def _origin(self, before: BeforeStep) -> str:
         """Every rank runs the step again, since a step may need them all."""
         strategy, module = self.context.strategy, self.context.hooks.module
+        assert self.work is not None
+        arguments = self.work.arguments
         before.restore()
         if module.automatic_optimization:
-            self.context.hooks.current = "training_step"
             with strategy.block_backward_sync():
-                found = find_origin(module, self.arguments[0], self._forward)
+                found = find_origin(module, arguments[0], lambda: split_loss(self.forward(arguments))[0])
             before.restore()
         else:  # the step would update the weights
-            found = in_the_input(self.arguments[0])
+            found = in_the_input(arguments[0])
         findings = strategy.exchange(found, "finding where a value began")
         rank, found = next(((rank, it) for rank, it in enumerate(findings) if it), (0, None))
         if found is None:
@@ -84,9 +94,5 @@ class Guard:
             return f"{why}, and the batch holds no NaN."
         return found if len(findings) == 1 else f"On rank {rank}: {found}"
 
-    def _forward(self) -> Tensor | None:
-        output = self.context.strategy.training_step(*self.arguments)
-        return split_loss(output if self.step.adapt_output is None else self.step.adapt_output(output))[0]
-
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "losses": [], "before": None, "arguments": ()}
+        return {**vars(self), "losses": [], "before": None, "work": None}

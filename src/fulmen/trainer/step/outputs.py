@@ -10,8 +10,10 @@ from torch import Tensor
 from fulmen.storage.values import host_copy, is_storable
 from fulmen.utilities.exceptions import MisconfigurationException
 
+Outputs = dict[str, Any]
 
-def split_loss(output: Any) -> tuple[Any, dict[str, Any]]:
+
+def split_loss(output: Any) -> tuple[Any, Outputs]:
     """Under automatic optimization: a step's loss, and its outputs as a dict."""
     if output is None or isinstance(output, Tensor):
         return output, {}
@@ -21,7 +23,7 @@ def split_loss(output: Any) -> tuple[Any, dict[str, Any]]:
     raise MisconfigurationException(f"`training_step` returned {got}. Return the loss, a dict with 'loss', or None.")
 
 
-def manual_outputs(output: Any) -> dict[str, Any]:
+def manual_outputs(output: Any) -> Outputs:
     """Under manual optimization: a step's outputs as a dict."""
     if isinstance(output, Tensor):
         return {"loss": output.detach()}

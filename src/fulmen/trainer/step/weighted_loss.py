@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,12 @@ from torch import Tensor
 from fulmen._torch.private import is_dtensor
 from fulmen.storage.values import host_copy
 from fulmen.trainer.context import RunContext
-from fulmen.trainer.step.accumulation import Accumulation
+from fulmen.trainer.step.outputs import Outputs
+from fulmen.trainer.step.passes import Around, Pass, Work
 from fulmen.utilities.exceptions import MisconfigurationException
 
 
-def loss_weight(outputs: dict[str, Any], device: torch.device) -> Tensor:
+def loss_weight(outputs: Outputs, device: torch.device) -> Tensor:
     """The "loss_weight" among a step's outputs, as a scalar on the device. Getting it never waits for that device."""
     weight = outputs.get("loss_weight")
     if isinstance(weight, Tensor) and weight.numel() == 1 and not weight.is_cpu:
@@ -29,25 +31,28 @@ def loss_weight(outputs: dict[str, Any], device: torch.device) -> Tensor:
     return torch.full((), float(number), dtype=torch.float32, device=device)
 
 
-class WeightedLoss:
+class WeightedLoss(Around):
     """Multiplies each loss by its weight, and divides the finished gradients by the sum of all ranks' weights."""
 
-    def __init__(self, context: RunContext) -> None:
-        self.context = context
+    def __init__(self, context: RunContext, inner: Pass) -> None:
+        super().__init__(context, inner)
         self.total: Tensor | None = None  # the sum of what this rank's losses in the window were multiplied by
         self.unit: Tensor | None = None
 
-    def weigh(self, window: Accumulation, loss: Tensor | None, outputs: dict[str, Any]) -> Tensor | None:
+    def run(self, work: Work) -> Outputs:
+        return self.inner.run(work._replace(weigh=partial(self.weigh, work)))
+
+    def weigh(self, work: Work, loss: Tensor | None, outputs: Outputs) -> Tensor | None:
         """What to differentiate in place of `loss`, which has been divided by the window's size already."""
         strategy = self.context.strategy
-        weight = loss_weight({"loss_weight": 0} if loss is None or not window.share else outputs, strategy.root_device)
+        weight = loss_weight({"loss_weight": 0} if loss is None or not work.share else outputs, strategy.root_device)
         if self.unit is None:
             # Counts in the thousands would overflow float16 gradients, so they are measured in a unit of about their
             # own size. It is a power of two, which changes no rounding, and is the same on all ranks.
-            self.unit = strategy.reduce(weight.clamp(min=1), reduce_op="mean").log2().ceil().exp2()
+            self.unit = strategy.reduce_scalars(weight.clamp(min=1), "mean").log2().ceil().exp2()
         factor = weight / self.unit
-        before = 0 if window.begins or self.total is None else self.total
-        self.total = before + factor.to(_widest(factor)) / window.size
+        before = 0 if work.begins or self.total is None else self.total
+        self.total = before + factor.to(_widest(factor)) / work.size
         if loss is None:
             return None
         factor = factor.to(loss.device)
@@ -59,7 +64,7 @@ class WeightedLoss:
         if self.total is None:
             return
         strategy = self.context.strategy
-        total, self.total = strategy.reduce(self.total.clone(), reduce_op="mean"), None
+        total, self.total = strategy.reduce_scalars(self.total.clone(), "mean"), None
         factor = torch.where(total > 0, 1 / total, 0)
         on_device = {factor.device: factor}
         for parameter in strategy.precision_plugin.main_params(optimizer):
@@ -70,15 +75,17 @@ class WeightedLoss:
                 gradient.detach().mul_(on_device[gradient.device])
 
     def state_dict(self) -> dict[str, Any]:
-        return host_copy({"total": self.total, "unit": self.unit})
+        return self.inner.state_dict() | {"loss_weights": host_copy({"total": self.total, "unit": self.unit})}
 
-    def load_state_dict(self, ranks: list[dict[str, Any]]) -> None:
-        """Restore from every rank's `state_dict`. On another number of ranks, totals are averaged as gradients are."""
-        strategy = self.context.strategy
-        mine = [ranks[strategy.global_rank]] if len(ranks) == strategy.world_size else ranks
-        totals, unit = [it["total"] for it in mine if it["total"] is not None], mine[0]["unit"]
-        self.total = torch.stack(totals).mean().to(strategy.root_device) if totals else None
-        self.unit = None if unit is None else unit.to(strategy.root_device)
+    def load_state_dict(self, ranks: list[dict[str, Any]]) -> list[str]:
+        """On another number of ranks, totals are averaged as gradients are."""
+        strategy, own = self.context.strategy, ranks[self.context.strategy.global_rank % len(ranks)]
+        if own["gradients"] and own.get("loss_weights") is not None:
+            mine = [it["loss_weights"] for it in ([own] if len(ranks) == strategy.world_size else ranks)]
+            totals, unit = [it["total"] for it in mine if it["total"] is not None], mine[0]["unit"]
+            self.total = torch.stack(totals).mean().to(strategy.root_device) if totals else None
+            self.unit = None if unit is None else unit.to(strategy.root_device)
+        return self.inner.load_state_dict(ranks)
 
 
 def _widest(tensor: Tensor) -> torch.dtype:

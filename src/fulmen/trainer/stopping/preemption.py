@@ -7,12 +7,12 @@ import math
 import multiprocessing
 import os
 import signal
-import traceback
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
+from fulmen.data.waits import ended_a_fetch
 from fulmen.runtime.environments import SLURMEnvironment
 from fulmen.storage.checkpoint_io import wait_for_writes
 from fulmen.storage.run_records import whole_path
@@ -20,7 +20,7 @@ from fulmen.trainer.checkpoints import saving
 from fulmen.trainer.runs import markers
 from fulmen.trainer.runs.identity import savers_of
 from fulmen.trainer.states import TrainerStatus
-from fulmen.trainer.stopping.signals import Signals, Stalled, is_fetching, output_is_closed
+from fulmen.trainer.stopping.signals import Signals, Stalled, output_is_closed
 from fulmen.utilities.exceptions import SIGTERMException
 from fulmen.utilities.rank_zero import log, rank_zero_info
 
@@ -57,11 +57,11 @@ def handling_signals(trainer: Trainer) -> Iterator[Signals]:
             context.stops_now = True
             _note(trainer, [flags[number]])
 
-    def take_over(frames: list[Any]) -> None:
+    def take_over() -> None:
         try:
             if (device := trainer.strategy.root_device).type == "cuda":
                 torch.cuda.set_device(device)  # each thread has its own
-            _save_cut_off(trainer, frames)
+            _save_cut_off(trainer)
         except Exception:
             log.exception("The run could not be saved while its data stalls.")
         if signals.received != signal.SIGINT:  # that one must not end a notebook's kernel
@@ -94,13 +94,12 @@ def saving_when_cut_off(trainer: Trainer, signals: Signals) -> Iterator[None]:
         yield
         agree_between_epochs(trainer)  # on a signal that came in the closing hooks
     except (Exception, Stalled) as error:
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         lost_output = isinstance(error, BrokenPipeError) and output_is_closed()
         # After any other error the weights may be half updated, and must not replace a sound checkpoint.
-        if not (lost_output or (signals.received and is_fetching(frames))):
+        if not (lost_output or (signals.received and ended_a_fetch(error))):
             raise
         signals.outlive_closed_output()
-        _save_cut_off(trainer, frames)
+        _save_cut_off(trainer)
         if not signals.received:
             raise
         raise (KeyboardInterrupt if signals.received == signal.SIGINT else SIGTERMException) from None
@@ -108,12 +107,12 @@ def saving_when_cut_off(trainer: Trainer, signals: Signals) -> Iterator[None]:
         signals.is_training = False
 
 
-def _save_cut_off(trainer: Trainer, frames: list[Any]) -> None:
+def _save_cut_off(trainer: Trainer) -> None:
     """Save without counting on the other ranks, which may be waiting for this one inside their step."""
     trainer.state.status = TrainerStatus.INTERRUPTED
     if (feed := trainer.fit_loop.data.feed) is None or not _has_work_to_save(trainer):
         return
-    feed.abandon_fetch(frames)
+    feed.abandon_fetch()
     if _REQUEUE in (trainer.fit_loop.preempted, *trainer.strategy.flags.pending):
         _save_and_requeue(trainer, together=False)
     else:

@@ -13,29 +13,15 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
-from fulmen.data.feed import Feed, ResumableFeed
+from fulmen.data.waits import fetch_of_thread
 from fulmen.data.worker_signals import workers_shielded
 
 STALL_SECONDS = 4.0  # after a signal, how long one batch may take to load
 _ECHO_SECONDS = 2.0  # within which a launcher passes on a Ctrl-C that the terminal has already sent to its ranks
-_FETCHES = (Feed.__next__.__code__, Feed.start.__code__, ResumableFeed.seek.__code__)
 
 
 class Stalled(BaseException):
     """Raised inside a loader that keeps a stopping run waiting. Retry loops around `Exception` let it through."""
-
-
-def _stack(frame: FrameType | None) -> list[FrameType]:
-    frames = []
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames[::-1]
-
-
-def is_fetching(frames: list[FrameType]) -> FrameType | None:
-    """The frame in which a loop waits for its data, if there is one."""
-    return next((frame for frame in frames if frame.f_code in _FETCHES), None)
 
 
 def _is_closed(descriptor: int) -> bool:
@@ -52,18 +38,18 @@ class Signals:
     """Handles some signals for the length of a `with` block. A handler of the user's still runs.
 
     `note` is told of each. If the main thread is stuck in a loader's C code, where no handler can run, another thread
-    calls `take_over` with its frames.
+    calls `take_over`.
     """
 
     def __init__(
-        self, numbers: Iterable[int], note: Callable[[int], None], take_over: Callable[[Any], Any], is_forwarded: bool
+        self, numbers: Iterable[int], note: Callable[[int], None], take_over: Callable[[], None], is_forwarded: bool
     ) -> None:
         self.numbers = list(numbers) if threading.current_thread() is threading.main_thread() else []
         self.note, self.take_over, self.is_forwarded = note, take_over, is_forwarded
         self.received: int | None = None  # the first signal
         self.is_training = False
         self._ctrl_c_at: float | None = None
-        self._stalled: FrameType | None = None
+        self._stalled: object = None  # the fetch that has taken too long
         self._is_nudged = self._is_taken_over = self._guards_output = False
         self._has_saved = threading.Event()
         self._over, self._undo, self._wake = threading.Event(), contextlib.ExitStack(), -1
@@ -104,7 +90,7 @@ class Signals:
             self._is_nudged = False
         else:
             self._receive(number, frame)
-        if self._stalled is not None and self._stalled in _stack(frame):
+        if self._stalled is not None and self._stalled is fetch_of_thread.get(threading.get_ident()):
             raise Stalled
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
@@ -188,14 +174,13 @@ class Signals:
         main: Any = threading.main_thread().ident
         fetch, since = None, 0.0
         while not self._over.wait(0.1):
-            frames = _stack(sys._current_frames().get(main))
-            if (now := is_fetching(frames)) is not fetch or now is None:
+            if (now := fetch_of_thread.get(main)) is not fetch or now is None:
                 fetch, since = now, time.monotonic()
             elif time.monotonic() - since > 1.5 * STALL_SECONDS and self.is_training:
                 self._is_taken_over, self.received = True, self.received or number
                 signal.pthread_kill(main, number)  # so that it stops in the handler, should the loader return after all
                 self._stalled, self._is_nudged = None, False
-                self.take_over(frames)
+                self.take_over()
                 self._has_saved.set()
                 self._over.wait()
             elif time.monotonic() - since > STALL_SECONDS and self._stalled is not fetch and self.is_training:

@@ -1,0 +1,50 @@
+"""What modules, optimizers, strategies and callbacks ask of their Trainer, so that none of them knows its loops."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from fulmen.trainer.loops.base import view_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fulmen.core.optimizer import LightningOptimizer, LRSchedulerConfig
+    from fulmen.trainer.context import RunContext
+    from fulmen.trainer.loops.evaluation import EvaluationLoop
+    from fulmen.trainer.loops.fit import FitLoop
+    from fulmen.trainer.progress import Progress
+    from fulmen.trainer.states import TrainerState
+    from fulmen.trainer.step.train_step import TrainStep
+
+
+class TrainerServices:
+    """These are for fulmen's own parts, and not for programs."""
+
+    _context: RunContext
+    _fit_loop: FitLoop
+    state: TrainerState
+    validate_loop: EvaluationLoop
+    test_loop: EvaluationLoop
+    _train_step: TrainStep = view_of("_fit_loop.epoch_loop.train_step")
+
+    def _connect(self, module: Any) -> None:
+        self._context.connect(module)
+
+    def _build_optimizers(self) -> tuple[list[Any], list[LRSchedulerConfig]]:
+        return self._train_step.build_optimizers()
+
+    def _wrapped_optimizers(self) -> list[LightningOptimizer]:
+        return self._train_step.wrapped()
+
+    def _manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        self._train_step.manual_backward(loss, *args, **kwargs)
+
+    def _step_optimizer(self, optimizer: Any, closure: Any, **kwargs: Any) -> Any:
+        return self._train_step.apply(optimizer, closure, **kwargs)
+
+    def _evaluation_progress(self, stage: str) -> Progress:
+        """The counters of "test", or of "validate", which within a fit are those of its validation."""
+        if stage == "test":
+            return self.test_loop.progress
+        return (self._fit_loop.epoch_loop.val_loop if self.state.fn == "fit" else self.validate_loop).progress
