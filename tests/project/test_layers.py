@@ -1,6 +1,7 @@
 """Imports point one way, and the front of the package stays light."""
 
 import ast
+import os
 import pathlib
 import re
 import subprocess
@@ -11,8 +12,7 @@ import pytest
 import fulmen
 
 SOURCE = pathlib.Path(fulmen.__file__).parent
-# A module may import from its own package and from earlier rows. The alias's table and finder are first because
-# they name our modules only as text.
+# A module may import from its own package and from earlier rows.
 LAYERS = [
     ["dialect", "_torch"],
     ["names"],
@@ -30,8 +30,8 @@ LAYERS = [
     ["legacy"],
     ["cli", "command", "compat", "demos", "loops", "pytorch", "__init__", "__main__"],
 ]
-# Packages that lower layers may import inside a function, when a program turns out to need them.
-ON_DEMAND = ("legacy", "tuner", "compat.connectors")
+# What the Trainer may import inside a function, when a program turns out to need them.
+ON_DEMAND = ("legacy", "compat.connectors")
 IN_HOOK_SIGNATURES = ("fulmen.trainer.trainer", "fulmen.core.module")
 
 
@@ -50,11 +50,9 @@ def imports(node, in_function=False):
         for name in (prefix + alias.name for alias in node.names):
             assert name.partition(".")[0] not in ("lightning", "pytorch_lightning", "lightning_fabric")
             if name.startswith("fulmen."):
-                is_front = (
-                    name.startswith("fulmen.compat")
-                    and not (SOURCE / f"compat/{(name + '.').split('.')[2]}.py").exists()
-                )
-                yield "compat.__init__" if is_front else name.removeprefix("fulmen."), in_function
+                yield name.removeprefix("fulmen."), in_function
+    if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
+        yield from ((name, True) for name in re.findall(r"fulmen\.(\w[\w.]*\w)", ast.unparse(node.args[0])))
     for child in ast.iter_child_nodes(node):
         yield from imports(child, in_function or isinstance(node, ast.FunctionDef))
 
@@ -66,11 +64,13 @@ def test_imports_point_one_way():
         for target, lazy in imports(ast.parse(path.read_text()))
     ]
     assert len(edges) > 100
-    upward = [(a, b) for a, b, lazy in edges if layer(b) > layer(a) and not (lazy and b.startswith(ON_DEMAND))]
-    assert upward == []
+    upward = [(a, b, lazy) for a, b, lazy in edges if layer(b) > layer(a)]
+    assert [
+        (a, b) for a, b, lazy in upward if not (lazy and a.startswith("trainer.") and b.startswith(ON_DEMAND))
+    ] == []
 
 
-def test_private_names_of_torch_are_used_in_one_file():
+def test_private_names_of_torch_are_used_in_one_package():
     found = []
     for path in set(SOURCE.rglob("*.py")) - set(SOURCE.glob("_torch/*.py")):
         for node in ast.walk(ast.parse(path.read_text())):
@@ -97,3 +97,26 @@ print(*set(sys.modules) - before)
     assert packages - set(sys.stdlib_module_names) <= {"fulmen", "torch", "tqdm"}
     heavy = ("fulmen.legacy", "torch._dynamo", *(f"torch.distributed.{it}" for it in ("checkpoint", "fsdp", "tensor")))
     assert [name for name in loaded if name.startswith(heavy)] == []
+
+
+@pytest.mark.slow
+def test_an_unknown_torch_that_lacks_private_names_trains_to_the_same_weights():
+    code = """
+import sys, torch, torch._weights_only_unpickler
+if sys.argv[1] == "later":
+    torch.__version__ = "2.99.0"
+    torch._weights_only_unpickler._get_allowed_globals()  # torch's own list of them, which it caches
+    del torch._utils._rebuild_qtensor, torch._utils._rebuild_device_tensor_from_cpu_tensor
+from small import Small, fitted
+fitted(model := Small()).save_checkpoint("model.ckpt")
+weights = [it.tolist() for it in Small.load_from_checkpoint("model.ckpt").parameters()]
+print("fulmen._torch.shorter" in sys.modules, weights)
+"""
+    environment = os.environ | {"PYTHONPATH": str(pathlib.Path(__file__).parents[1] / "support")}
+    now, later = (
+        subprocess.check_output([sys.executable, "-c", code, it], env=environment, text=True)
+        .splitlines()[-1]
+        .split(" ", 1)
+        for it in ("now", "later")
+    )
+    assert later == ["False", now[1]]

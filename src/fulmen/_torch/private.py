@@ -1,6 +1,7 @@
-"""Every use of a private name of torch's, each behind a plain one. After upgrading torch, this is the file to check.
+"""torch's private names, each behind a plain one.
 
-It imports none of torch's slow modules until a function needs one.
+All are looked up on use, so a name that torch drops breaks only the feature that needs it. None of torch's slow modules
+is imported until a function needs one.
 """
 
 import contextlib
@@ -8,17 +9,18 @@ import itertools
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import IO, Any
+from typing import IO, Any, TypeGuard
 
 import torch
 import torch.distributed as dist
-from torch import _weights_only_unpickler
 from torch.nn import Module
 from torch.optim import Optimizer
 
 # Modules
 
-BatchNorm = torch.nn.modules.batchnorm._BatchNorm  # the base of every batch norm layer
+
+def is_batch_norm(module: Any) -> TypeGuard[torch.nn.BatchNorm1d]:
+    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
 
 
 def tensor_tables(module: Module) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -285,19 +287,38 @@ def modules_picked_by(policy: Any, root: Module) -> Any:
 
 # Files
 
-rebuild_tensor_subclass = torch._tensor._rebuild_from_type_v2  # what a pickle calls for a subclass of Tensor
-rebuild_converted_tensor = torch._utils._rebuild_device_tensor_from_cpu_tensor  # copies its first argument
-rebuild_quantized_tensor = torch._utils._rebuild_qtensor
 LAYOUT_LOADER = "_get_layout"  # the function in `torch.serialization` that a pickle calls for a tensor's layout
+
+
+def rebuilds_tensor_subclass(function: Any) -> bool:
+    """Whether this is what a pickle calls for a subclass of Tensor. It calls its own first argument."""
+    return _is_named(function, "torch._tensor", "_rebuild_from_type_v2")
+
+
+def rebuilds_converted_tensor(function: Any) -> bool:
+    """Whether this is the function that copies a tensor to another device and dtype."""
+    return _is_named(function, "torch._utils", "_rebuild_device_tensor_from_cpu_tensor")
+
+
+def rebuilds_quantized_tensor(function: Any) -> bool:
+    return _is_named(function, "torch._utils", "_rebuild_qtensor")
+
+
+def _is_named(function: Any, module: str, name: str) -> bool:
+    return function is not None and function is getattr(sys.modules.get(module), name, None)
 
 
 def safe_globals() -> dict[str, Any]:
     """What `torch.load(weights_only=True)` may build, by import path, with what the user has allowed."""
+    from torch import _weights_only_unpickler
+
     return _weights_only_unpickler._get_allowed_globals() | _weights_only_unpickler._get_user_allowed_globals()
 
 
 def user_safe_globals() -> list[Any]:
     """What the program has passed to `torch.serialization.add_safe_globals`."""
+    from torch import _weights_only_unpickler
+
     return list(_weights_only_unpickler._get_user_allowed_globals().values())
 
 

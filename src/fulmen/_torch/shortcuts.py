@@ -1,118 +1,30 @@
-"""Every use of a private name of torch's, each behind a plain one. After upgrading torch, this is the file to check.
+"""Calls that each step makes: shorter on a version of torch that we have tested, and else as torch has them."""
 
-It imports none of torch's slow modules until a function needs one.
-"""
-
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import profiler
 from torch.optim import Optimizer
 
+__all__ = ["IS_TESTED", "backward", "step_with", "without_profiler_range", "zero_grad"]
 
-def _if_unpatched(function: Any) -> Any:
-    """The function if it is torch's own, else an object that equals nothing. A library may have patched it by now."""
-    return function if getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.") else object()
+# Add a version only once the whole test suite has passed on it, and `shorter.py` has been read against its source.
+TESTED_VERSIONS = ("2.9", "2.13")
+IS_TESTED = ".".join(torch.__version__.split(".")[:2]) in TESTED_VERSIONS
 
+if IS_TESTED:
+    from fulmen._torch.shorter import backward, step_with, without_profiler_range, zero_grad
+else:
 
-# Gradients
-
-_STOCK_BACKWARD = (_if_unpatched(Tensor.backward), _if_unpatched(torch.autograd.backward))
-
-
-def backward(loss: Tensor) -> None:
-    """`loss.backward()`. For a plain scalar, it leaves out the layers that only sort out the possible arguments."""
-    if (
-        type(loss) is not Tensor
-        or torch.compiler.is_dynamo_compiling()
-        or (Tensor.backward, torch.autograd.backward) != _STOCK_BACKWARD
-        or torch.overrides.has_torch_function_unary(loss)
-        or loss.ndim
-        or not (loss.requires_grad and loss.dtype.is_floating_point)
-    ):
+    def backward(loss: Tensor) -> None:
         loss.backward()
-        return
-    run: Any = torch.autograd._engine_run_backward
-    run((loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True)
 
-
-# Optimizers
-
-_HOOKED_STEP = Optimizer.profile_hook_step(lambda: None).__code__  # what torch wraps every optimizer's `step` in
-_optimizer_module: Any = sys.modules[Optimizer.__module__]
-_STOCK_ZERO_GRAD = _if_unpatched(Optimizer.zero_grad)
-# torch wraps a class's `step` when it first builds an instance, which may or may not have happened yet.
-_STEPS_THAT_BEGIN_WITH_THE_CLOSURE = {
-    _if_unpatched(kind.step.__wrapped__ if getattr(kind.step, "hooked", False) else kind.step)  # type: ignore[union-attr]
-    for kind in (torch.optim.SGD, torch.optim.Adam, torch.optim.RMSprop)
-}
-
-
-def zero_grad(optimizer: Optimizer) -> None:
-    """What `optimizer.zero_grad()` does, without the profiler range that costs more than the work itself."""
-    if getattr(optimizer.zero_grad, "__func__", None) is not _STOCK_ZERO_GRAD or profiler._is_profiler_enabled:
+    def zero_grad(optimizer: Optimizer) -> None:
         optimizer.zero_grad()
-        return
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = None
 
-
-def step_with(optimizer: Any, closure: Callable[[], Any]) -> Any:
-    """`optimizer.step(closure=closure)`, without torch's wrapper around it if no profiler or step hook needs that."""
-    hooked: Any = getattr(type(optimizer), "step", None)
-    patch = optimizer.__dict__.get("step")
-    if (
-        getattr(hooked, "__code__", None) is not _HOOKED_STEP
-        or profiler._is_profiler_enabled
-        or (patch is not None and not _only_notes_the_call(patch, hooked))
-        or optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _optimizer_module._global_optimizer_pre_hooks
-        or _optimizer_module._global_optimizer_post_hooks
-    ):
+    def step_with(optimizer: Any, closure: Callable[[], Any]) -> Any:
         return optimizer.step(closure=closure)
-    if patch is not None:
-        optimizer._opt_called = True
-    step = hooked.__wrapped__
-    if step not in _STEPS_THAT_BEGIN_WITH_THE_CLOSURE or not torch.is_grad_enabled():
-        return step(optimizer, closure=closure)
-    loss = closure()  # out here, the gradient mode need not be switched off, on and off again around it
-    step(optimizer)
-    return loss
 
-
-def _only_notes_the_call(patch: Any, hooked: Any) -> bool:
-    """Whether an instance's own `step` is the one that a learning rate scheduler puts there."""
-    return hasattr(patch, "_wrapped_by_lr_sched") and getattr(patch, "__wrapped__", None) is hooked
-
-
-# Data loaders
-
-_LOADER_ITERATOR: Any = torch.utils.data.dataloader._SingleProcessDataLoaderIter
-_STOCK_NEXT = _if_unpatched(_LOADER_ITERATOR.__next__)
-
-
-class _WithoutRange:
-    def __init__(self, iterator: Any) -> None:
-        self.iterator = iterator
-
-    def __iter__(self) -> "_WithoutRange":
-        return self
-
-    def __next__(self) -> Any:
-        if profiler._is_profiler_enabled or _LOADER_ITERATOR.__next__ is not _STOCK_NEXT:
-            return next(self.iterator)
-        return self.iterator._next_data()
-
-
-def without_profiler_range(iterator: Iterator[Any]) -> Iterator[Any]:
-    """A DataLoader's iterator, less the profiler range around each fetch while no profiler runs.
-
-    Any other iterator is returned as it is, and so is one that has to warn of a stream that outruns its length.
-    """
-    is_stock = type(iterator) is _LOADER_ITERATOR and iterator._IterableDataset_len_called is None  # type: ignore[attr-defined]
-    return _WithoutRange(iterator) if is_stock else iterator
+    def without_profiler_range(iterator: Iterator[Any]) -> Iterator[Any]:
+        return iterator

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from torch.optim import Optimizer
 
-from fulmen._torch.private import BatchNorm, child_table, tensor_tables
+from fulmen._torch.private import child_table, is_batch_norm, tensor_tables
 from fulmen.core.callback import Callback
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.overrides import parameters_of
@@ -27,7 +27,7 @@ def multiplicative(epoch: int) -> float:
 
 
 def _set_trainable(module: nn.Module, trainable: bool) -> None:
-    if isinstance(module, BatchNorm):
+    if is_batch_norm(module):
         module.track_running_stats = trainable
     for parameter in module.parameters(recurse=False):
         parameter.requires_grad = trainable
@@ -66,7 +66,7 @@ class BaseFinetuning(Callback):
     def filter_params(modules: Modules, train_bn: bool = True, requires_grad: bool = True) -> Iterator[nn.Parameter]:
         """The parameters with this `requires_grad`; those of batch norm layers only with `train_bn`."""
         for module in BaseFinetuning.flatten_modules(modules):
-            if train_bn or not isinstance(module, BatchNorm):
+            if train_bn or not is_batch_norm(module):
                 yield from (it for it in module.parameters(recurse=False) if it.requires_grad == requires_grad)
 
     @staticmethod
@@ -84,7 +84,7 @@ class BaseFinetuning(Callback):
     def freeze(modules: Modules, train_bn: bool = True) -> None:
         """Freeze the modules and their descendants, except batch norm layers if `train_bn`."""
         for module in BaseFinetuning.flatten_modules(modules):
-            _set_trainable(module, train_bn and isinstance(module, BatchNorm))
+            _set_trainable(module, train_bn and is_batch_norm(module))
 
     @staticmethod
     def filter_on_optimizer(optimizer: Optimizer, params: Iterable[nn.Parameter]) -> list[nn.Parameter]:
@@ -140,7 +140,7 @@ class BaseFinetuning(Callback):
             self.finetune_function(pl_module, trainer.current_epoch, optimizer, *[index] * wants_index)
             self._store(pl_module, index, len(self._internal_optimizer_metadata.get(index, ())), optimizer.param_groups)
         self._thawed = {name: parameter.requires_grad for parameter, name in names.items()}
-        self._thawed |= {n: it.track_running_stats for n, it in pl_module.named_modules() if isinstance(it, BatchNorm)}
+        self._thawed |= {n: it.track_running_stats for n, it in pl_module.named_modules() if is_batch_norm(it)}
 
     # finetuning-scheduler calls the next two by these names.
 

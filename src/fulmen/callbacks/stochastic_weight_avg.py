@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import swa_utils
 
-from fulmen._torch.private import BatchNorm
+from fulmen._torch.private import is_batch_norm
 from fulmen.callbacks.weight_averaging import refuse_sharding
 from fulmen.core.callback import Callback
 from fulmen.core.optimizer import LRSchedulerConfig
@@ -65,7 +65,7 @@ class StochasticWeightAveraging(Callback):
         self._avg_fn = avg_fn or self.avg_fn
         self._device = device
         self.n_averaged: Any = None
-        self.momenta: dict[BatchNorm, float | None] = {}
+        self.momenta: dict[torch.nn.Module, float | None] = {}
         self._average_model: Any = None
         self._swa_scheduler: SWALR | None = None
         self._scheduler_state: dict[str, Any] | None = None
@@ -86,7 +86,7 @@ class StochasticWeightAveraging(Callback):
     @staticmethod
     def pl_module_contains_batch_norm(pl_module: nn.Module) -> bool:
         """Whether the model has statistics that must be renewed."""
-        return any(isinstance(module, BatchNorm) for module in pl_module.modules())
+        return any(is_batch_norm(module) for module in pl_module.modules())
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
@@ -178,7 +178,7 @@ class StochasticWeightAveraging(Callback):
 
     def _average_batch_norm_evenly(self, pl_module: nn.Module) -> None:
         for layer in pl_module.modules():
-            if isinstance(layer, BatchNorm):
+            if is_batch_norm(layer):
                 self.momenta.setdefault(layer, layer.momentum)
                 layer.momentum = None
 

@@ -9,10 +9,10 @@ from fulmen.cli.instantiate import (
     OptimizerCallable,
     ReduceLROnPlateau,
     instantiate_class,
-    instantiate_module,
 )
 from fulmen.cli.parser import ArgsType, LightningArgumentParser
 from fulmen.cli.save_config import SaveConfigCallback
+from fulmen.core.instantiate import instantiate_module
 
 __all__ = [
     "ArgsType",

@@ -15,10 +15,11 @@ import fulmen
 from fulmen.cli import instantiate
 from fulmen.cli.parser import AUTOMATIC, ArgsType, LightningArgumentParser, keeping_nulls, summary_of
 from fulmen.cli.save_config import SaveConfigCallback
-from fulmen.cli.untrusted import only_known_classes
 from fulmen.core.callback import Callback
 from fulmen.core.datamodule import LightningDataModule
+from fulmen.core.instantiate import build_config
 from fulmen.core.module import LightningModule
+from fulmen.core.untrusted import only_known_classes
 from fulmen.dialect import current_dialect
 from fulmen.names import finder
 from fulmen.storage import serialization
@@ -260,7 +261,7 @@ class LightningCLI:
 
     def instantiate_classes(self) -> None:
         """Build `config_init`, and from it `datamodule`, `model` and `trainer`."""
-        self.config_init = instantiate.instantiate(self.parser, self.config, self._recording_instantiators())
+        self.config_init = build_config(self.parser, self.config, self._recording_instantiators())
         self.datamodule = self._get(self.config_init, "data")
         self.model = self._get(self.config_init, "model")
         self._add_configure_optimizers_method_to_model(self.subcommand)

@@ -1,6 +1,5 @@
 """From `{"class_path": ..., "init_args": ...}` to objects."""
 
-import contextlib
 import copy
 import importlib
 import sys
@@ -10,9 +9,7 @@ from typing import Any, TypeVar, Union
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
-from fulmen.cli.untrusted import only_known_classes
 from fulmen.core.hparams import given_hyperparameters
-from fulmen.utilities.imports import require
 
 T = TypeVar("T")
 
@@ -37,28 +34,6 @@ def instantiate_class(args: Any, init: dict[str, Any]) -> Any:
     module, _, name = init["class_path"].rpartition(".")
     positional = args if isinstance(args, tuple) else (args,)
     return getattr(importlib.import_module(module), name)(*positional, **init.get("init_args", {}))
-
-
-def instantiate_module(class_type: type[T], config: dict[str, Any], *, trusted: bool = True) -> T:
-    """Rebuild a module or data module from its config. Unless `trusted`, that may name only known classes."""
-    parser = require("jsonargparse", extra="cli").ArgumentParser(exit_on_error=False)
-    arguments = {name: value for name, value in config.items() if name not in ("_class_path", "_instantiator")}
-    if "_class_path" in config:
-        parser.add_subclass_arguments(class_type, "target", fail_untyped=False)
-        arguments = {"class_path": config["_class_path"], "dict_kwargs": arguments}
-    else:
-        parser.add_class_arguments(class_type, "target", fail_untyped=False)
-    with contextlib.nullcontext() if trusted else only_known_classes(arguments, [class_type]):
-        return instantiate(parser, parser.parse_object({"target": arguments}), [])["target"]
-
-
-def instantiate(parser: Any, config: Any, instantiators: list[tuple[Any, type]]) -> Any:
-    """Build every object in a parsed config, using each instantiator for the subclasses of its class."""
-    if hasattr(sys.modules["jsonargparse"], "Unset"):
-        return parser.instantiate(config, instantiators=[(*pair, True) for pair in instantiators])
-    for instantiator, cls in instantiators:  # jsonargparse before 4.50
-        parser.add_instantiator(instantiator, cls)
-    return parser.instantiate_classes(config)
 
 
 class RecordingInstantiator:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from fulmen.core.argparsing import ArgparseMethods
 from fulmen.core.hooks import DataHooks
 from fulmen.core.hparams import HyperparametersMixin
 from fulmen.core.loading import class_only, load_from_checkpoint
@@ -20,34 +20,6 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
     from fulmen.trainer.trainer import Trainer
-
-
-class ArgparseMethods:
-    """Lightning 1.9's command-line helpers, for the arguments of the class's constructor."""
-
-    @classmethod
-    def add_argparse_args(cls, parent_parser: Any, **kwargs: Any) -> Any:
-        """Add an option for each argument to an `argparse` parser."""
-        return _argparse().add_argparse_args(cls, parent_parser, **kwargs)
-
-    @classmethod
-    def from_argparse_args(cls, args: Any, **kwargs: Any) -> Any:
-        """An instance built from parsed options, with `kwargs` on top."""
-        return _argparse().from_argparse_args(cls, args, **kwargs)
-
-    @classmethod
-    def parse_argparser(cls, arg_parser: Any) -> Any:
-        """The parsed options."""
-        return _argparse().parse_argparser(cls, arg_parser)
-
-    @classmethod
-    def get_init_arguments_and_types(cls) -> list[tuple[str, tuple[Any, ...], Any]]:
-        """Each argument's name, types and default."""
-        return _argparse().get_init_arguments_and_types(cls)
-
-
-def _argparse() -> Any:
-    return importlib.import_module("fulmen.legacy.arguments")
 
 
 class LightningDataModule(DataHooks, HyperparametersMixin, ArgparseMethods):

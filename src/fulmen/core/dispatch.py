@@ -200,4 +200,4 @@ class Hooks:
         return batch if owner is None else self.on(owner, "on_after_batch_transfer", batch, loader_idx)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Hooks, (None,), (None, {"trainer": self.trainer, "module": self.module, "datamodule": self.datamodule})
+        return type(None), ()  # a strategy is pickled without them, and gets new ones from its Trainer

@@ -60,7 +60,9 @@ def _read(path: Any, map_location: Any, weights_only: bool | None) -> dict[str, 
 def _instantiator(path: str, trusted: bool) -> Callable[..., Any]:
     module, _, name = path.rpartition(".")
     if name == "instantiate_module" and module in ("lightning.pytorch.cli", "pytorch_lightning.cli", "fulmen.cli"):
-        return functools.partial(importlib.import_module("fulmen.cli").instantiate_module, trusted=trusted)
+        from fulmen.core.instantiate import instantiate_module  # it imports the classes that import this file
+
+        return functools.partial(instantiate_module, trusted=trusted)
     if not trusted:
         raise ValueError(f"The checkpoint asks to be built by {path}. If you trust it, pass `weights_only=False`.")
     return getattr(importlib.import_module(module), name)

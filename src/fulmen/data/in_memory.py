@@ -18,6 +18,7 @@ from torch.utils.data import (
 )
 
 from fulmen._torch.private import index_source
+from fulmen._torch.shortcuts import IS_TESTED
 from fulmen.data.samplers import AlignedBatchSampler, RecordingBatchSampler, ShardSampler
 
 _SAMPLERS = (SequentialSampler, RandomSampler, DistributedSampler, ShardSampler)
@@ -57,7 +58,7 @@ def indexed_batches(loader: Any, iterator: Iterator[Any]) -> Iterator[Any] | Non
 
     Indices still come from the loader's own iterator, so the random draws are the same.
     """
-    if type(loader) is not DataLoader or loader.num_workers or loader.pin_memory:
+    if not IS_TESTED or type(loader) is not DataLoader or loader.num_workers or loader.pin_memory:
         return None
     batches: Any = loader.batch_sampler
     if type(batches) is RecordingBatchSampler:

@@ -16,7 +16,7 @@ from fulmen.legacy.older.table import FLAGS
 from fulmen.trainer.context import RunContext
 from fulmen.trainer.step.assembly import assemble
 from fulmen.trainer.step.schedulers import step_schedulers
-from fulmen.trainer.step.train_step import TrainStep
+from fulmen.trainer.step.update import TrainStep
 from fulmen.utilities.apply_func import apply_to_collection
 from fulmen.utilities.exceptions import BadTypeError, MisconfigurationException
 from fulmen.utilities.grads import gradient_norms

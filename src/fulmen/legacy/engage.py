@@ -6,11 +6,10 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
-from fulmen.legacy.arguments import trainer_class
 from fulmen.legacy.batches import BatchRunner, RunningLoss
 from fulmen.legacy.end_hooks import SUCCESSORS, EndHooks
 from fulmen.legacy.notice import notice
@@ -22,10 +21,8 @@ from fulmen.metrics.store import Entry, MetricStore
 from fulmen.trainer.checks import BATCH_HOOK_ARGUMENTS
 from fulmen.trainer.context import RunContext
 from fulmen.trainer.loops.evaluation import EvaluationLoop
+from fulmen.trainer.trainer import Trainer
 from fulmen.utilities.overrides import is_overridden
-
-if TYPE_CHECKING:
-    from fulmen.trainer.trainer import Trainer
 
 
 class HostStore(MetricStore):
@@ -45,7 +42,7 @@ def _own_loading(trainer: Trainer) -> dict[str, Any]:
     return {
         stage: functools.partial(getattr(trainer, name), trainer.lightning_module)
         for stage, name in names.items()
-        if inspect.getattr_static(trainer, name) is not inspect.getattr_static(trainer_class(type(trainer)), name)
+        if inspect.getattr_static(trainer, name) is not inspect.getattr_static(Trainer, name)
     }
 
 

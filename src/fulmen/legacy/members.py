@@ -6,15 +6,15 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from fulmen import callbacks
-from fulmen.legacy import arguments
+from fulmen.core.argparsing import parse_env_variables
 from fulmen.legacy.flags import DEFAULTS
 from fulmen.legacy.notice import notice
 from fulmen.legacy.older.members import MEMBERS
+from fulmen.trainer.trainer import Trainer
 from fulmen.tuner.tuning import Tuner
 
 if TYPE_CHECKING:
     from fulmen.core.module import LightningModule
-    from fulmen.trainer.trainer import Trainer
 
 
 def tuner(trainer: Trainer) -> Tuner:
@@ -52,7 +52,7 @@ def member(trainer: Trainer | None, cls: type, name: str) -> Any:
     if name == "default_attributes":
         return lambda: dict(DEFAULTS)
     if name == "match_env_arguments":
-        return functools.partial(arguments.parse_env_variables, arguments.trainer_class(cls))
+        return functools.partial(parse_env_variables, Trainer)
     assert trainer is not None
     if name.startswith("reset_"):
         return functools.partial(_reset_dataloader, name.split("_")[1], trainer)

@@ -5,7 +5,6 @@ from typing import Any
 
 # By old path, today's. All paths are below `fulmen`.
 MOVED = {
-    "core.metrics.MetricStore": "metrics.store.MetricStore",
     "runtime.checkpoint_io.AsyncCheckpointIO": "storage.checkpoint_io.AsyncCheckpointIO",
     "runtime.checkpoint_io.TorchCheckpointIO": "storage.checkpoint_io.TorchCheckpointIO",
     "runtime.checkpoint_io.WrappingCheckpointIO": "storage.checkpoint_io.WrappingCheckpointIO",
@@ -13,23 +12,42 @@ MOVED = {
     "trainer.epoch_loop.TrainingEpochLoop": "trainer.loops.epoch.TrainingEpochLoop",
     "trainer.evaluation.EvaluationLoop": "trainer.loops.evaluation.EvaluationLoop",
     "trainer.fit_loop.FitLoop": "trainer.loops.fit.FitLoop",
-    "trainer.optimization.Optimization": "trainer.step.train_step.TrainStep",
     "trainer.prediction.PredictionLoop": "trainer.loops.prediction.PredictionLoop",
-    "trainer.reports.Reports": "metrics.reports.Reports",
-    "trainer.resuming.current_run.CurrentRun": "trainer.runs.current_run.CurrentRun",
-    "trainer.resuming.identity.Identity": "trainer.runs.identity.Identity",
-    "trainer.sources.DataSource": "trainer.loops.sources.DataSource",
-    "utilities.dialect.Dialect": "dialect.Dialect",
 }
+# Inner parts of a Trainer. `storage.pickled_trainers` takes what it needs from their attributes.
+GONE = (
+    "core.metrics.Entry",
+    "core.metrics.MetricStore",
+    "core.metrics.Options",
+    "trainer.optimization.Optimization",
+    "trainer.reports.Reports",
+    "trainer.resuming.current_run.CurrentRun",
+    "trainer.resuming.identity.Identity",
+    "trainer.sources.DataSource",
+    "trainer.step.train_step.TrainStep",
+    "utilities.dialect.Dialect",
+)
+
+
+class Remains:
+    """Holds the attributes of a pickled object whose class is gone."""
+
+    unscale = announce_step = clip = None  # a pickled step names these methods of its own
+
+    def __init__(self, *arguments: object) -> None:
+        self.arguments = arguments
 
 
 def is_old_module(module: str) -> bool:
     """Whether stored pickles name a class in this module, or in one below it."""
-    return any(f"fulmen.{path}".startswith(f"{module}.") for path in MOVED)
+    return any(f"fulmen.{path}".startswith(f"{module}.") for path in (*MOVED, *GONE))
 
 
 def find_class(module: str, name: str) -> Any:
-    if (path := MOVED.get(f"{module}.{name}".removeprefix("fulmen."))) is None:
+    path = f"{module}.{name}".removeprefix("fulmen.")
+    if path in GONE:
+        return Remains
+    if path not in MOVED:
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
-    home, _, name = f"fulmen.{path}".rpartition(".")
+    home, _, name = f"fulmen.{MOVED[path]}".rpartition(".")
     return getattr(importlib.import_module(home), name)

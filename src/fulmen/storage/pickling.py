@@ -174,18 +174,17 @@ class SafeUnpickler(pickle._Unpickler):
         is_users = id(function) in self._users
         loops = isinstance(function, type) and function is not torch.nn.Parameter and not is_users
         self.allowance.spend_on(arguments, iterated=loops)
-        if function is private.rebuild_converted_tensor:
+        if private.rebuilds_converted_tensor(function):
             self.allowance.spend(
                 arguments[0].nbytes - min(arguments[0].nbytes, arguments[0].untyped_storage().nbytes())
             )
-        if function is private.rebuild_quantized_tensor:
+        if private.rebuilds_quantized_tensor(function):
             self.allowance.spend(math.prod(map(abs, arguments[2])))
-        # These two call their first argument.
-        if function in (private.rebuild_tensor_subclass, collections.defaultdict) and arguments:
+        if _calls_its_argument(function) and arguments:
             inner = arguments[0]
-            if isinstance(inner, enum.EnumMeta) or any(inner is it for it in _NEEDS_CHECKS):
+            if isinstance(inner, enum.EnumMeta) or _calls_its_argument(inner) or inner is _enum_member_by_name:
                 return f"an indirect call of {inner}"
-            if function is private.rebuild_tensor_subclass:
+            if private.rebuilds_tensor_subclass(function):
                 return self._objection(inner, arguments[2])
         if function is _enum_member_by_name and not isinstance(arguments[0], enum.EnumMeta):
             return "builtins.getattr"
@@ -299,7 +298,7 @@ class SkippingUnpickler(SafeUnpickler):
         return Unloaded(what)
 
     def _call(self, function: Any, arguments: Any, *, only_new: bool) -> Any:
-        if function is not private.rebuild_quantized_tensor:
+        if not private.rebuilds_quantized_tensor(function):
             return super()._call(function, arguments, only_new=only_new)
         # The meta device has no quantized tensors, so integers of the same width stand in.
         dtype = torch.int32 if arguments[0].dtype is torch.qint32 else torch.int8
@@ -322,6 +321,10 @@ def _lightning_global(module: str, name: str) -> Any:
         return None
     row = paths.find(where, name)
     return _RETIRED.get(name) if row is None else row.load()
+
+
+def _calls_its_argument(function: Any) -> bool:
+    return function is collections.defaultdict or private.rebuilds_tensor_subclass(function)
 
 
 def _is_usual_call(function: Any, arguments: tuple[Any, ...]) -> bool:
@@ -391,4 +394,3 @@ _STAND_INS: dict[str, Any] = {
 }
 # Things that early Lightning versions left in checkpoints, and that mean nothing today.
 _RETIRED: dict[str, Any] = {"_gpus_arg_default": str, "_FaultTolerantMode": str}
-_NEEDS_CHECKS = (private.rebuild_tensor_subclass, collections.defaultdict, _enum_member_by_name)

@@ -136,3 +136,11 @@ class RunContext:
         if hook is None or self.hooks.turn[0] is None or self.settings.sanity_checking:
             return None
         return self.hooks.waiting(hook)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return context_of, (self.settings,)
+
+
+def context_of(trainer: Any) -> RunContext:
+    """While a Trainer is unpickled: its context, which stays empty until the Trainer's state has been read."""
+    return vars(trainer).setdefault("_context", RunContext.__new__(RunContext))

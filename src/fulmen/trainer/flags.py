@@ -73,7 +73,6 @@ def with_outside_flags(init: Constructor) -> Constructor:
         else:
             init(self, **kwargs)
 
-    constructor.takes_flags_of_19 = True  # type: ignore[attr-defined]
     if current_dialect().old_constructors:  # packages pass on whichever of their settings the signature names
         from fulmen.legacy.flags import SIGNATURE
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from fulmen.trainer.loops.fit import FitLoop
     from fulmen.trainer.progress import Progress
     from fulmen.trainer.states import TrainerState
-    from fulmen.trainer.step.train_step import TrainStep
+    from fulmen.trainer.step.update import TrainStep
 
 
 class TrainerServices:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import timedelta
+from inspect import Parameter
 from typing import Any, Literal
 
 from fulmen._torch.private import is_compiled, uncompiled
+from fulmen.core.argparsing import ArgparseMethods
 from fulmen.core.callback import Callback
-from fulmen.core.datamodule import ArgparseMethods, LightningDataModule
+from fulmen.core.datamodule import LightningDataModule
 from fulmen.core.module import LightningModule
 from fulmen.loggers.logger import Logger
 from fulmen.profilers import Profiler, resolve_profiler
@@ -21,6 +23,7 @@ from fulmen.runtime.precision import Precision
 from fulmen.runtime.resolve import resolve
 from fulmen.runtime.strategies.base import Strategy
 from fulmen.storage.checkpoint_io import CheckpointIO
+from fulmen.trainer import pickling
 from fulmen.trainer.borrowed import Members19, OlderMembers, PrivateMembers
 from fulmen.trainer.checkpoints import restoring, saving
 from fulmen.trainer.context import Options, RunContext
@@ -31,7 +34,6 @@ from fulmen.trainer.loops.evaluation import EvaluationLoop
 from fulmen.trainer.loops.fit import FitLoop
 from fulmen.trainer.loops.nested import run_within_fit
 from fulmen.trainer.loops.prediction import PredictionLoop
-from fulmen.trainer.pickles import upgrade_trainer
 from fulmen.trainer.progress import EPOCH_START
 from fulmen.trainer.properties import TrainerProperties
 from fulmen.trainer.run import Request, compiler_for, launch
@@ -331,7 +333,21 @@ class Trainer(TrainerProperties, TrainerServices, Members19, OlderMembers, Priva
     def _trials(self, observer: Callback, changes_data: bool = False) -> Any:
         return trials(self, self._context, observer, changes_data)
 
+    @classmethod
+    def _command_line_parameters(cls, own: Mapping[str, Parameter]) -> Mapping[str, Parameter]:
+        """Those of Lightning 1.9, and on top of them a subclass's own."""
+        from fulmen.legacy.flags import SIGNATURE
+
+        return {**SIGNATURE.parameters, **({} if cls.__init__ is Trainer.__init__ else own)}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return pickling.state_of(self)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_context" not in state:
-            upgrade_trainer(self)
+        pickling.restore(self, state)
+
+    def __copy__(self) -> Trainer:
+        """A shallow copy shares the loops, which `__setstate__` would take over."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin

@@ -7,7 +7,7 @@ import inspect
 import re
 from typing import Any
 
-from fulmen._torch.private import BatchNorm
+from fulmen._torch.private import is_batch_norm
 from fulmen.core.callback import Callback
 from fulmen.core.datamodule import LightningDataModule
 from fulmen.core.module import LightningModule
@@ -55,9 +55,7 @@ def check_training_start(context: RunContext, batches: float) -> None:
     idle = [
         name or type(module).__name__
         for name, part in module.named_modules()
-        if not part.training
-        and not isinstance(part, BatchNorm)
-        and any(it.requires_grad for it in part.parameters(False))
+        if not part.training and not is_batch_norm(part) and any(it.requires_grad for it in part.parameters(False))
     ]
     if idle:
         context.warn_once(

@@ -119,6 +119,3 @@ class Monitor:
             found = f"A gradient{rank} was not finite in step {step} or shortly before: the weights now hold NaN."
         advice = "Trainer(on_nonfinite='stop') finds the layer where it begins, and 'skip' leaves such updates out."
         warn(f"{found} {advice}", PossibleUserWarning)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "losses": [], "awaited": deque()}

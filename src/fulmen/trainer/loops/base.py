@@ -13,6 +13,12 @@ from fulmen.utilities.exceptions import BadTypeError
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
 
+# Parts that `trainer.pickling` builds anew, and what lasts only as long as a run.
+_NOT_PICKLED = frozenset(
+    """context data held listener modes_before monitor outputs resuming run_step running_loss store streams switches
+    train_step trainer _agreement _at_start _batch_loop _data_source _iterator _progress _step_method""".split()  # noqa: SIM905
+)
+
 
 def view_of(path: str, doc: str | None = None, writable: bool = False) -> Any:
     """A property that stands for an attribute of a part, such as "data.length"."""
@@ -63,6 +69,9 @@ class Loop:
 
     def teardown(self) -> None:
         """Release the data when a run ends."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
 
 
 def built_like(old: Any, new: Any) -> Any:

@@ -21,8 +21,8 @@ from fulmen.trainer.progress import BATCH, BATCH_END, STEP, VALIDATION, VALIDATI
 from fulmen.trainer.states import RunningStage, TrainerFn
 from fulmen.trainer.step.assembly import assemble
 from fulmen.trainer.step.outputs import LostOutputError
-from fulmen.trainer.step.train_step import TrainStep
 from fulmen.trainer.step.transfer import transfer_batch
+from fulmen.trainer.step.update import TrainStep
 from fulmen.trainer.stopping import preemption
 from fulmen.utilities.overrides import accepts
 
@@ -361,6 +361,3 @@ class TrainingEpochLoop(Loop):
     def teardown(self) -> None:
         self._step_method = self._iterator = self._agreement = self.held = None
         self.val_loop.teardown()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_step_method": None, "_iterator": None, "_agreement": None, "held": None}

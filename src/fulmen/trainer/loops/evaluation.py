@@ -239,9 +239,6 @@ class InferenceLoop(Loop):
     def run_step(self, *arguments: Any) -> Any:
         return self.context.hooks.on(self.context.strategy, f"{self.name}_step", *arguments)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "run_step"} | {"modes_before": []}
-
 
 class Snapshot(NamedTuple):
     """What a resumed run needs in order to do the next validation as this run would."""

@@ -93,6 +93,3 @@ class Guard(Around):
             )
             return f"{why}, and the batch holds no NaN."
         return found if len(findings) == 1 else f"On rank {rank}: {found}"
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "losses": [], "before": None, "work": None}

@@ -198,9 +198,6 @@ class TrainStep:
             optimizer=SimpleNamespace(step=self.optim_step_progress), optimizer_position=self.position
         )
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_outputs": None, "_unwrapped": [], "_wrapped": []}
-
 
 def _no_more_gradients() -> None:
     """The closure for an update whose gradients are all there."""

@@ -1,5 +1,7 @@
 """Command-line options from a constructor's signature, as Lightning 1.9 made them with argparse."""
 
+from __future__ import annotations
+
 import argparse
 import ast
 import contextlib
@@ -9,10 +11,8 @@ import os
 import re
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
-
-from fulmen.legacy.flags import SIGNATURE
 
 _TRUE, _FALSE = ("y", "yes", "t", "true", "on", "1"), ("n", "no", "f", "false", "off", "0")
 
@@ -43,19 +43,11 @@ def _int_or_float(text: str) -> int | float:
     return int(text) if text.lstrip("-").isdigit() else float(text)
 
 
-def trainer_class(cls: type) -> Any:
-    """The Trainer, if it is among this class's bases. It is not imported, as it imports this module."""
-    return next((it for it in reversed(cls.__mro__) if hasattr(it.__init__, "takes_flags_of_19")), None)  # type: ignore[misc]
-
-
 def _parameters(cls: type) -> list[inspect.Parameter]:
-    """A Trainer subclass's own arguments come on top of the Trainer's."""
     own = inspect.signature(cls.__init__)  # type: ignore[misc]
     with contextlib.suppress(NameError, TypeError):
         own = inspect.signature(cls.__init__, eval_str=True)  # type: ignore[misc]
-    base = trainer_class(cls)
-    found = {} if base is None else dict(SIGNATURE.parameters)
-    found |= {} if base is not None and cls.__init__ is base.__init__ else own.parameters  # type: ignore[misc]
+    found = cls._command_line_parameters(own.parameters) if issubclass(cls, ArgparseMethods) else own.parameters
     return [it for it in list(found.values())[1:] if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)]
 
 
@@ -130,3 +122,31 @@ def parse_env_variables(cls: type, template: str = "PL_%(cls_name)s_%(cls_argume
             with contextlib.suppress(ValueError, SyntaxError):
                 setattr(found, parameter.name, ast.literal_eval(text))
     return found
+
+
+class ArgparseMethods:
+    """Lightning 1.9's command-line helpers, for the arguments of the class's constructor."""
+
+    @classmethod
+    def add_argparse_args(cls, parent_parser: Any, **kwargs: Any) -> Any:
+        """Add an option for each argument to an `argparse` parser."""
+        return add_argparse_args(cls, parent_parser, **kwargs)
+
+    @classmethod
+    def from_argparse_args(cls, args: Any, **kwargs: Any) -> Any:
+        """An instance built from parsed options, with `kwargs` on top."""
+        return from_argparse_args(cls, args, **kwargs)
+
+    @classmethod
+    def parse_argparser(cls, arg_parser: Any) -> Any:
+        """The parsed options."""
+        return parse_argparser(cls, arg_parser)
+
+    @classmethod
+    def get_init_arguments_and_types(cls) -> list[tuple[str, tuple[Any, ...], Any]]:
+        """Each argument's name, types and default."""
+        return get_init_arguments_and_types(cls)
+
+    @classmethod
+    def _command_line_parameters(cls, own: Mapping[str, inspect.Parameter]) -> Mapping[str, inspect.Parameter]:
+        return own
