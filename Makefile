@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+BIN = $(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PYTEST_ARGS ?= -q
 # One worker for each core. There are at most eight, since each loads torch and its tests start processes of their own.
 PARALLEL ?= --numprocesses logical --maxprocesses 8 --dist worksteal
@@ -11,7 +12,7 @@ PYTEST = -m pytest $(PARALLEL) $(PYTEST_ARGS)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick lint format test-peers test-integrations test-large test-large-quick test-browser test-clients test-xla bench clean
-.PHONY: test-cuda test-gpu test-gpu-cuda test-gpu-core test-gpu-ranks bench-gpu
+.PHONY: test-pythons test-cuda test-gpu test-gpu-cuda test-gpu-core test-gpu-ranks bench-gpu
 
 demo: .venv/demo.stamp
 	.venv/bin/python examples/digits.py
@@ -20,7 +21,13 @@ test: .venv/test.stamp
 	.venv/bin/python $(PYTEST)
 
 test-quick: .venv/test.stamp
-	.venv/bin/python $(PYTEST) -m "not slow"
+	.venv/$(BIN)/python $(PYTEST) -m "not slow"
+
+# The oldest and the newest Python that we support. Both come from conda-forge, with its CPU build of torch.
+CONDA ?= micromamba
+test-pythons: .venv-python-3.10/ready .venv-python-3.14/ready
+	.venv-python-3.10/bin/python $(PYTEST) -m "not slow"
+	.venv-python-3.14/bin/python $(PYTEST) -m "not slow"
 
 lint: .venv/test.stamp
 	.venv/bin/ruff check .
@@ -103,8 +110,14 @@ clean:
 
 # FOLDER/EXTRA.stamp: the environment in FOLDER holds fulmen with that extra.
 %.stamp: pyproject.toml
-	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --disable-pip-version-check '$(TORCH)' --editable '.[$(*F)]'
+	test -x $(@D)/$(BIN)/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/$(BIN)/pip install --quiet --disable-pip-version-check '$(TORCH)' --editable '.[$(*F)]'
+	touch $@
+
+.venv-python-%/ready: pyproject.toml
+	test -x $(@D)/bin/pip || $(CONDA) create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels \
+		--channel conda-forge python=$* pip 'pytorch-cpu>=2.9'
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --editable '.[test]'
 	touch $@
 
 # Lightning 1.9 has the same package names as 2.x, so it goes in a folder for PYTHONPATH.

@@ -63,7 +63,7 @@ def _add_events(path: str, curves: Curves) -> None:
             for value in event.summary.value:
                 if value.HasField("simple_value") and value.tag != "hp_metric":
                     steps, values = curves.setdefault(value.tag, ([], []))
-                    steps.append(event.step)
+                    steps.append(float(event.step))
                     values.append(value.simple_value)
 
 

@@ -159,4 +159,7 @@ def _rename_classes(again: bool = False) -> None:
             for key in ("__file__", *own) if "__annotations__" in vars(cls) else ("__file__",):
                 if key == "__file__" or not (key[0] == "_" or paths.find(place, key)):
                     alias.setdefault(key, own[key])
+            first_line = vars(cls).get("__firstlineno__")
             cls.__module__ = path[0]
+            if first_line is not None:  # since Python 3.13, `inspect.getsource` needs it, and renaming drops it
+                cls.__firstlineno__ = first_line  # type: ignore[attr-defined]

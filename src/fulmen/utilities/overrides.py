@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -56,9 +57,18 @@ def is_overridden(method_name: str, instance: object | None = None, parent: type
     return _underlying(method) is not _underlying(getattr(parent, method_name))
 
 
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """`inspect.signature`, also where an annotation names something that only type checkers import."""
+    if sys.version_info < (3, 14):
+        return inspect.signature(function)
+    import annotationlib
+
+    return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
+
+
 @functools.lru_cache(maxsize=1024)
 def _parameters(function: Callable[..., Any], bound: bool) -> tuple[inspect.Parameter, ...]:
-    parameters = tuple(inspect.signature(function).parameters.values())
+    parameters = tuple(signature_of(function).parameters.values())
     return (
         parameters[1:] if bound and parameters and parameters[0].kind < inspect.Parameter.VAR_POSITIONAL else parameters
     )
@@ -68,7 +78,7 @@ def parameters_of(method: Callable[..., Any]) -> tuple[inspect.Parameter, ...]:
     """A method's parameters after `self`. Cached by function, so that a patched hook is analysed afresh."""
     if inspect.ismethod(method):
         return _parameters(method.__func__, True)
-    return tuple(inspect.signature(method).parameters.values())
+    return tuple(signature_of(method).parameters.values())
 
 
 def positional_names(method: Callable[..., Any]) -> list[str]:
