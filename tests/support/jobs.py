@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 import fulmen as L
-from fulmen.trainer.runs import identity
+from fulmen.trainer.runs import turns
 
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
 STEPS = []  # the global step of each batch that this process has trained on
@@ -94,7 +94,7 @@ class Job:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         warnings.showwarning = lambda message, *_: print("Warning:", message, file=sys.stderr)
         sys.argv[:], result = ["train.py", *argv], None
-        for record in (STEPS, EVENTS, identity._FITS):
+        for record in (STEPS, EVENTS, turns._FITS):
             record.clear()
         EVENTS.update(at or {})
         try:

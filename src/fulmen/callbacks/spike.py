@@ -116,8 +116,7 @@ class SpikeDetection(Callback):
         return {**state, "bad_batches_path": path, "running": {}, "mean": {}, "fulmen": list(self._recent)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for name in ("last_val", "mode", "warmup", "atol", "rtol"):
-            setattr(self, name, state_dict[name])
+        self.last_val = state_dict["last_val"]  # the settings stay those that the user has just given
         self.bad_batches = list(state_dict["bad_batches"])
         self.exclude_batches_path = state_dict["bad_batches_path"]
         self._recent = deque(state_dict.get("fulmen", ()), self._recent.maxlen)

@@ -12,7 +12,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 import fulmen
-from fulmen.cli import instantiate
+from fulmen.cli import instantiate, saved_settings
 from fulmen.cli.parser import AUTOMATIC, ArgsType, LightningArgumentParser, keeping_nulls, summary_of
 from fulmen.cli.save_config import SaveConfigCallback
 from fulmen.core.callback import Callback
@@ -22,7 +22,8 @@ from fulmen.core.module import LightningModule
 from fulmen.core.untrusted import only_known_classes
 from fulmen.dialect import current_dialect
 from fulmen.names import finder
-from fulmen.storage import serialization
+from fulmen.storage import serialization, stamps
+from fulmen.trainer.runs.identity import note_config
 from fulmen.trainer.trainer import Trainer
 from fulmen.utilities.exceptions import MisconfigurationException, did_you_mean
 from fulmen.utilities.imports import require
@@ -104,6 +105,7 @@ class LightningCLI:
         per_subcommand = {name: self.parser_kwargs[name] for name in self.subcommands() if name in self.parser_kwargs}
         shared = {name: value for name, value in self.parser_kwargs.items() if name not in per_subcommand}
         self.setup_parser(run, shared, per_subcommand)
+        self._typed = saved_settings.typed_keys(sys.argv[1:] if args is None else args)
         self.parse_arguments(self.parser, args)
         self.subcommand: str | None = self.config["subcommand"] if run else None
         if self.subcommand and config_in_checkpoints:
@@ -220,13 +222,14 @@ class LightningCLI:
         self.config = parser.parse_object(args) if is_config else parser.parse_args(args)
 
     def _parse_ckpt_path(self) -> None:
-        """The weights in a checkpoint fit the model that wrote them, so its hyperparameters win."""
+        """The weights in a checkpoint fit the model that wrote them, so its hyperparameters win over the defaults."""
         path = self._get(self.config, "ckpt_path")
         if not (path and os.path.isfile(path)):
             return
         weights_only = self._get(self.config, "weights_only")
         checkpoint = serialization.load(path, "meta", weights_only)
         saved = {k: value for k, value in checkpoint.get("hyper_parameters", {}).items() if k != "_instantiator"}
+        saved = saved_settings.without(saved, self._given_by_user(checkpoint))
         if "_class_path" in saved:
             saved = {"class_path": saved.pop("_class_path"), "dict_kwargs": saved}
         elif self.subclass_mode_model and saved:
@@ -239,6 +242,17 @@ class LightningCLI:
             except SystemExit:
                 print(f"These are the model's hyperparameters in {path}.", file=sys.stderr)
                 raise
+
+    def _given_by_user(self, checkpoint: dict[str, Any]) -> set[saved_settings.Key]:
+        """The model's settings that win over the checkpoint's: those typed now, and for a fit those in a config file.
+
+        A file does not undo what the command that trained the checkpoint had typed on top of it.
+        """
+        words = (stamps.stamp_in(checkpoint) or {"identity": {}})["identity"].get("words")
+        if self.subcommand != "fit" or not words:
+            return self._typed
+        files = [*(self.config.get("config") or ()), *(self._get(self.config, "config") or ())]
+        return self._typed | (saved_settings.keys_in_files(files) - saved_settings.typed_keys(list(words)))
 
     def _set_seed(self) -> None:
         seed = self._get(self.config, "seed_everything", False)
@@ -266,6 +280,9 @@ class LightningCLI:
         self.model = self._get(self.config_init, "model")
         self._add_configure_optimizers_method_to_model(self.subcommand)
         self.trainer = self.instantiate_trainer()
+        if isinstance(self.trainer, Trainer):
+            defaults = {name: it.default for name, it in inspect.signature(Trainer).parameters.items()}
+            note_config(self.trainer, self._section(self.config).as_dict(), defaults)
 
     def after_instantiate_classes(self) -> None:
         """Override this to act between building and running."""

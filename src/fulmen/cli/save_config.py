@@ -9,6 +9,7 @@ from fulmen.cli.parser import LightningArgumentParser, keeping_nulls
 from fulmen.core.callback import Callback
 from fulmen.core.module import LightningModule
 from fulmen.storage import files
+from fulmen.trainer.runs import jobs
 from fulmen.trainer.trainer import Trainer
 
 # In the Trainer's signature, the flags that Lightning lacks come last, beginning with `compile`.
@@ -77,7 +78,7 @@ class SaveConfigCallback(Callback):
         if self.overwrite or not files.exists(path):
             return False
         with files.open_file(path) as file:
-            is_resuming = self.config.get("ckpt_path") or os.environ.get("SLURM_RESTART_COUNT")
+            is_resuming = self.config.get("ckpt_path") or any(jobs.restarts())
             return not (is_resuming and (self.multifile or _settings(file.read()) == _settings(self._text())))
 
     def _write(self, path: str) -> None:

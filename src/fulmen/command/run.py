@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import signal
 import subprocess
 import sys
 
@@ -22,6 +23,10 @@ def main(arguments: list[str]) -> int:
         compat.export_alias(vars(options).pop("dialect"))
     except ValueError as error:
         parser.error(f"FULMEN_DIALECT: {error}")
+    if (name := vars(options).pop("name")) is not None:
+        if not name.strip():
+            parser.error("--name must not be empty")
+        os.environ["FULMEN_RUN_NAME"] = name
     command = [sys.executable, *pythons]
     if any(value is not None for value in vars(options).values()):
         if not pythons:
@@ -31,6 +36,7 @@ def main(arguments: list[str]) -> int:
         except Exception as error:
             parser.error(str(error))
     if os.name == "nt":  # there, exec starts a new process and returns to the shell at once
+        signal.signal(signal.SIGINT, lambda *_: None)  # the console tells the program too, which must get to save
         return subprocess.call(command)
     os.execv(sys.executable, command)
 
@@ -49,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="{2,1.9,...,1.0}",
         help="the Lightning version to behave as (default: FULMEN_DIALECT, else the installed one's, else 2)",
     )
+    parser.add_argument("--name", help="the run's name, by which ckpt_path='last' finds it (default: FULMEN_RUN_NAME)")
     add = parser.add_argument_group("launching", "Any of these starts one process per device, through torchrun.")
     add.add_argument("--accelerator", choices=("auto", "cpu", "gpu", "cuda", "mps", "tpu"), help="default: auto")
     add.add_argument("--strategy", help="a strategy's registered name, such as ddp or fsdp")

@@ -23,11 +23,12 @@ def _table(runs: list[Run], sorted_by: str | None) -> str:
     hparams, counts = differing_hparams(runs), Counter(name for run in runs for name in run.metrics)
     ranked = [name for name, _ in counts.most_common() if any(run.modes.get(name, "last") != "last" for run in runs)]
     metrics = list(dict.fromkeys([*filter(None, [sorted_by]), *ranked, *counts]))[:_METRICS_SHOWN]
-    rows = [["run", "status", "step", *hparams, *metrics, "checkpoint"]]
+    has_names = any(run.name for run in runs)
+    rows = [["run", *["name"] * has_names, "status", "step", *hparams, *metrics, "checkpoint"]]
     for run in runs:
         values = [*map(flat_hparams(run.hparams).get, hparams), *map(run.metrics.get, metrics)]
         short = [text if len(text) <= _CELL_WIDTH else text[: _CELL_WIDTH - 3] + "..." for text in map(cell, values)]
-        rows.append([run.path, run.status, cell(run.step), *short, cell(run.checkpoint)])
+        rows.append([run.path, *[run.name] * has_names, run.status, cell(run.step), *short, cell(run.checkpoint)])
     rows = [[text if text.isprintable() else ascii(text) for text in row] for row in rows]  # no terminal codes
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -22,6 +22,7 @@ class Run:
 
     path: str
     id: str | None = None
+    name: str = ""
     status: str = "unknown"
     step: int | None = None
     hparams: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -107,6 +108,7 @@ def _from_record(path: str, home: str) -> Found:
     with run.noting_problems():
         record = run_records.read(path)
         run.id, run.status, run.step, run.error = record.id, record.current_status(), record.step, record.error
+        run.name = record.name
         run.hparams, run.resumed_at = (
             record.hparams,
             [it["step"] for it in record.attempts[1:] if it["step"] < record.step],

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import os
+import weakref
 from abc import ABC, abstractmethod
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Mapping
@@ -136,6 +139,7 @@ class FolderLogger(Logger):
 
     NAME_HPARAMS_FILE = "hparams.yaml"
     _named_root_dir = False
+    _claim: weakref.finalize[..., Any] | None = None  # removes the file that keeps our version from other jobs
 
     def __init__(self, save_dir: Any, root_dir: Any, name: str | None, version: int | str | None, prefix: str) -> None:
         super().__init__()
@@ -154,8 +158,37 @@ class FolderLogger(Logger):
 
     @property
     def version(self) -> int | str:
-        self._version = self._get_next_version() if self._version is None else self._version
+        if self._version is None:
+            self._version = self._claimed(self._get_next_version())
+        elif self._claim is not None and files.exists(os.path.join(self._versions_folder, f"version_{self._version}")):
+            self._claim()
+            self._claim = None
         return self._version
+
+    @property
+    def _versions_folder(self) -> str:
+        return os.path.expanduser(os.path.join(self.save_dir, self.name)) or "."
+
+    def _claimed(self, first: int) -> int:
+        """The first version from this one on that no other job has, or is about to make.
+
+        A hidden file holds the place until the folder is there, since a program may want to make that itself.
+        """
+        folder = self._versions_folder
+        for version in itertools.count(first) if rank_zero_only.rank == 0 and isinstance(first, int) else ():
+            with contextlib.suppress(OSError):
+                files.makedirs(folder)
+            try:
+                files.open_file(claim := os.path.join(folder, f".version_{version}.claim"), "xb").close()
+            except FileExistsError:
+                continue
+            except Exception:  # the folder is read-only, or its filesystem cannot create a file exclusively
+                break
+            if not files.exists(os.path.join(folder, f"version_{version}")):
+                self._claim = weakref.finalize(self, _give_up, claim, os.getpid())
+                return version
+            files.remove(claim)
+        return first
 
     @property
     def save_dir(self) -> str:
@@ -171,13 +204,19 @@ class FolderLogger(Logger):
         return os.path.expanduser(os.path.join(self.save_dir, self.name, run))
 
     def _get_next_version(self) -> int:
-        folder = os.path.expanduser(os.path.join(self.save_dir, self.name)) or "."
+        folder = self._versions_folder
         names = files.listdir(folder) if files.exists(folder) else []
         numbers = (name.removeprefix("version_") for name in names if name.startswith("version_"))
         return max((int(number) for number in numbers if number.isdecimal()), default=-1) + 1
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_experiment": None}
+        return {**self.__dict__, "_experiment": None, "_claim": None}
+
+
+def _give_up(claim: str, owner: int) -> None:
+    if owner == os.getpid():  # and not a fork of it
+        with contextlib.suppress(OSError):
+            files.remove(claim)
 
 
 def add_prefix(metrics: Mapping[str, Any], prefix: str | None, separator: str) -> Mapping[str, Any]:

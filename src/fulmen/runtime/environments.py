@@ -278,7 +278,7 @@ class SLURMEnvironment(_Scheduled):
             if subprocess.call(["scontrol", "requeue", job]) == 0:
                 log.info(f"SLURM job {job} is back in the queue.")
                 return True
-        log.warning(f"`scontrol requeue {job}` failed. Submit the job again to continue it.")
+        log.warning(f"`scontrol requeue {job}` failed. Submit it again with `ckpt_path='last'` to continue it.")
         return False
 
     def validate_settings(self, num_devices: int, num_nodes: int) -> None:

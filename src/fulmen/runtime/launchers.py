@@ -224,7 +224,8 @@ class MultiprocessingLauncher(Launcher):
             return self._collect(inboxes, keep_alive)
         except KeyboardInterrupt:
             # A terminal has interrupted the ranks too, but a notebook interrupts this process alone.
-            if not any(process.join(0.5) or process.exitcode is not None for process in self._processes[:1]):
+            has_ended = any(process.join(0.5) or process.exitcode is not None for process in self._processes[:1])
+            if not has_ended and os.name != "nt":  # there, `os.kill` ends a process outright
                 self.kill(signal.SIGINT)
             self._wait_for_last_save()
             raise

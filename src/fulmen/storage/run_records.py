@@ -10,7 +10,6 @@ import json
 import os
 import posixpath
 import time
-from collections.abc import Iterator
 from typing import Any
 
 from fulmen.storage import files, processes
@@ -19,8 +18,9 @@ from fulmen.storage.files import AnyPath
 FORMAT_VERSION = 1
 FOLDER = ".fulmen"
 RUNNING, FINISHED, FAILED, INTERRUPTED, DEAD = "running", "finished", "failed", "interrupted", "dead"
+DIVERGED = "diverged"
 HEARTBEAT_SECONDS = 60
-_SILENT_SECONDS = 10 * HEARTBEAT_SECONDS  # after which a run on another host counts as dead
+_SILENT_SECONDS = 10 * HEARTBEAT_SECONDS  # after which a run that we cannot ask about counts as dead
 _MOST_BYTES = 4 * 2**20
 
 
@@ -50,6 +50,15 @@ class RunRecord:
         return os.path.join(self.home, FOLDER, f"{self.id}.json")
 
     @property
+    def lock_path(self) -> str:
+        """The file that the training process keeps locked."""
+        return os.path.join(self.home, FOLDER, f"{self.id}.lock")
+
+    @property
+    def name(self) -> str:
+        return str(self.identity.get("name", ""))
+
+    @property
     def hparams(self) -> dict[str, Any]:
         return self.identity.get("hparams", {})
 
@@ -62,16 +71,26 @@ class RunRecord:
     def is_on_this_host(self) -> bool:
         return bool(self.attempts) and self.attempts[-1]["host"] == processes.host()
 
+    def is_surely_running(self) -> bool:
+        """Whether a process is known to train the run. A recent write from another host is only a sign of that."""
+        if self.status != RUNNING or self.written_at != whole_path(self.home):
+            return False
+        if files.is_local(self.home) and processes.is_held(self.lock_path):
+            return True
+        return (
+            self.is_on_this_host and processes.is_running(self.attempts[-1]["pid"], self.attempts[-1]["birth"]) is True
+        )
+
     def current_status(self) -> str:
         """`status`, or `DEAD` if the process has gone without a word."""
-        if self.status != RUNNING:
+        if self.status != RUNNING or self.is_surely_running():
             return self.status
         if self.written_at != whole_path(self.home):
             return DEAD
-        if not self.is_on_this_host:
-            return RUNNING if time.time() - self.updated < _SILENT_SECONDS else DEAD
-        pid, birth = self.attempts[-1]["pid"], self.attempts[-1]["birth"]
-        return RUNNING if processes.exists(pid) and processes.birth(pid) == birth else DEAD
+        latest = self.attempts[-1] if self.is_on_this_host else None
+        if latest and (latest.get("has_lock") or processes.is_running(latest["pid"], latest["birth"]) is False):
+            return DEAD
+        return RUNNING if time.time() - self.updated < _SILENT_SECONDS else DEAD
 
 
 def whole_path(path: AnyPath) -> str:
@@ -147,11 +166,3 @@ def paths_in(home: AnyPath) -> list[str]:
     """The record files of the runs that have this folder as their home."""
     folder = os.path.join(home, FOLDER)
     return [os.path.join(folder, name) for name in files.listdir(folder) if name.endswith(".json")]
-
-
-def paths_below(root: AnyPath) -> Iterator[str]:
-    """The record files in a local folder and in all the folders below it."""
-    for folder, names, _ in os.walk(root):
-        if FOLDER in names:
-            names.remove(FOLDER)
-            yield from paths_in(folder)

@@ -60,6 +60,8 @@ class Options:
     shard_iterables: bool = False
     validate_at_end: bool = False
     on_nonfinite: str = "warn"
+    run_name: str = ""
+    cli_settings: dict[str, str] | None = None  # digests of the config, if a `LightningCLI` has built the Trainer
     validation_seconds: float | None = None  # `val_check_interval`, if that is a time
     train_loaders_mode: str = "max_size_cycle"
     flags_of_19: dict[str, Any] = dataclasses.field(default_factory=dict)

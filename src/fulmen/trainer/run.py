@@ -17,6 +17,7 @@ from fulmen.runtime.recompute import recomputing
 from fulmen.trainer import spawned
 from fulmen.trainer.checkpoints import restoring
 from fulmen.trainer.checkpoints.best import restore_best_weights
+from fulmen.trainer.checkpoints.changes import Changes
 from fulmen.trainer.checks import check_module, signs_of_19
 from fulmen.trainer.context import RunContext
 from fulmen.trainer.defaults import with_module_callbacks
@@ -25,8 +26,8 @@ from fulmen.trainer.insight.mistakes import check_spelling
 from fulmen.trainer.insight.notes import note_position
 from fulmen.trainer.profiling import profiled
 from fulmen.trainer.runs import locate
-from fulmen.trainer.runs.identity import Identity, count_fit, forget_fit, identify, shapes_of
-from fulmen.trainer.runs.search import Choice
+from fulmen.trainer.runs.identity import Identity, identify, note_structure
+from fulmen.trainer.runs.turns import count_fit, forget_fit
 from fulmen.trainer.states import RunningStage, TrainerFn, TrainerStatus
 from fulmen.trainer.step.combinations import check_combinations
 from fulmen.trainer.stopping import preemption
@@ -82,10 +83,12 @@ def launch(trainer: Trainer, request: Request) -> Any:
 def _identified(trainer: Trainer, request: Request) -> Iterator[None]:
     """Note what is trained, and which fit of the program this is. Only the caller's process sees all of those."""
     if trainer.state.fn is not TrainerFn.FITTING:
-        request.identity = identify(trainer) if request.ckpt_path in ("last", "hpc") else request.identity
+        request.identity = (
+            identify(trainer, request.ckpt_path) if request.ckpt_path in ("last", "best", "hpc") else request.identity
+        )
         yield
         return
-    request.identity, earlier = identify(trainer), request.context.run
+    request.identity, earlier = identify(trainer, request.ckpt_path), request.context.run
     goes_on = earlier is not None and request.ckpt_path is None and trainer.progress.total_batches > 0
     request.context.run = earlier if goes_on else None
     fit = count_fit(
@@ -109,19 +112,24 @@ def run(trainer: Trainer, request: Request) -> Any:
     hooks.module = trainer.lightning_module
     with contextlib.ExitStack() as stack:
         try:
-            checkpoint = _set_up(trainer, request, stack)
+            checkpoint, changes = _set_up(trainer, request, stack)
             if fitting:
                 stack.push(lambda _, error, __: context.run.end(trainer, error))
                 signals = stack.enter_context(preemption.handling_signals(trainer))
                 hooks.on_all("on_fit_start")
+            else:
+                stack.enter_context(preemption.requeueing_when_warned(trainer))
             log_hyperparameters(trainer)
-            if checkpoint is not None and fitting:
+            changed = []
+            if checkpoint is not None and changes is not None:
+                changes.check(checkpoint, request.parts)
                 restoring.restore_training(trainer, checkpoint, request.parts)
+                changed = changes.apply(checkpoint, request.parts)
             del checkpoint
             if not trainer.dialect.always_zero_grad_for_validation:
                 trainer.lightning_module.zero_grad()
             if fitting:
-                context.run.begin(trainer)
+                context.run.begin(trainer, changed)
                 _check_sanity(trainer, context)
                 with _training(context), preemption.saving_when_cut_off(trainer, signals):
                     trainer.fit_loop.run()
@@ -145,8 +153,13 @@ def run(trainer: Trainer, request: Request) -> Any:
     return results
 
 
-def _set_up(trainer: Trainer, request: Request, stack: contextlib.ExitStack) -> dict[str, Any] | None:
-    """Everything up to a module on its device, with its optimizers. Returns the checkpoint, if one is restored."""
+def _set_up(
+    trainer: Trainer, request: Request, stack: contextlib.ExitStack
+) -> tuple[dict[str, Any] | None, Changes | None]:
+    """Everything up to a module on its device, with its optimizers.
+
+    Returns the checkpoint, if one is restored, and for a fit what will keep the user's changes over its state.
+    """
     context = request.context
     hooks, strategy, module, dialect = context.hooks, context.strategy, trainer.lightning_module, context.dialect
     stage: Any = trainer.state.fn
@@ -188,18 +201,21 @@ def _set_up(trainer: Trainer, request: Request, stack: contextlib.ExitStack) -> 
     hooks.on_module("setup", stage=stage)
     strategy.barrier("after setup")
 
+    identity, choice = request.identity, locate.Choice()
+
     def restore() -> dict[str, Any] | None:
-        identity = request.identity
+        nonlocal choice
         context.ckpt_path, checkpoint, choice = locate.load(trainer, request.ckpt_path, request.weights_only, identity)
         if stage is TrainerFn.FITTING and (context.run is None or checkpoint is not None):
             continued = checkpoint if "progress" in request.parts else None
-            context.run = locate.run_to_fit(trainer, identity, continued, choice if continued else Choice([]))
+            context.run = locate.run_to_fit(trainer, identity, continued, choice if continued else locate.Choice())
         if checkpoint is not None:
             locate.follow_move(trainer, checkpoint)
             restoring.restore_modules(trainer, checkpoint, request.parts)
         return checkpoint
 
-    request.identity.shapes = shapes_of(module)
+    identity.processes = trainer.world_size
+    note_structure(identity, module)
     late = strategy.restore_checkpoint_after_setup or strategy.precision_plugin.changes_layers
     early = dialect.weights_before_configure_model and not is_overridden("configure_model", module)
     checkpoint = restore() if early and not late else None
@@ -211,14 +227,21 @@ def _set_up(trainer: Trainer, request: Request, stack: contextlib.ExitStack) -> 
                 strategy.precision_plugin.module_init_context(),
             ):
                 hooks.on_module(name)
-            request.identity.shapes = request.identity.shapes if early else shapes_of(module)
+            if not early:
+                note_structure(identity, module)
     checkpoint = restore() if not early and not late else checkpoint
     strategy.setup(trainer)
     if context.options.activation_checkpointing and stage is TrainerFn.FITTING:
         stack.enter_context(recomputing(module, context.options.activation_checkpointing))
     if request.compiler is not None:
         stack.enter_context(_compiled(module, request.compiler))
-    return restore() if late else checkpoint
+    changes = Changes(trainer) if stage is TrainerFn.FITTING else None
+    identity.optimizers = [] if changes is None else changes.first
+    checkpoint = restore() if late else checkpoint
+    if changes is not None:
+        locate.confirm(trainer, identity, choice)
+        context.run.identity = identity
+    return checkpoint, changes
 
 
 def _prepare_data(trainer: Trainer, context: RunContext, wait: bool) -> None:

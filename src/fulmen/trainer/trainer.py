@@ -38,6 +38,7 @@ from fulmen.trainer.progress import EPOCH_START
 from fulmen.trainer.properties import TrainerProperties
 from fulmen.trainer.run import Request, compiler_for, launch
 from fulmen.trainer.runs import locate
+from fulmen.trainer.runs.identity import check_name
 from fulmen.trainer.services import TrainerServices
 from fulmen.trainer.states import RunningStage, TrainerFn, TrainerState, TrainerStatus
 from fulmen.trainer.trials import trials
@@ -61,7 +62,7 @@ class Trainer(TrainerProperties, TrainerServices, Members19, OlderMembers, Priva
     `torch.compile` options. `pad_evaluation` repeats samples so that all ranks evaluate equally many. With
     `replay_data=False`, resuming does not read through a stream to reach its position. docs/large-models.md describes
     `weighted_loss`, `micro_batch_size`, `activation_checkpointing`, `shard_iterables` and `validate_at_end`, and
-    docs/diagnosing.md `on_nonfinite`.
+    docs/diagnosing.md `on_nonfinite`. `ckpt_path="last"` goes on with the run that has the same `run_name`.
     """
 
     # Flags that keep their names as attributes, and may be changed between runs.
@@ -133,6 +134,7 @@ class Trainer(TrainerProperties, TrainerServices, Members19, OlderMembers, Priva
         shard_iterables: bool = False,
         validate_at_end: bool = False,
         on_nonfinite: Literal["warn", "skip", "stop"] = "warn",
+        run_name: str | None = None,
     ) -> None:
         flags = resolve_flags({name: value for name, value in locals().items() if name != "self"})
         vars(self).update({name: flags[name] for name in _PLAIN_FLAGS})
@@ -148,6 +150,7 @@ class Trainer(TrainerProperties, TrainerServices, Members19, OlderMembers, Priva
             shard_iterables=shard_iterables,
             validate_at_end=validate_at_end,
             on_nonfinite=on_nonfinite,
+            run_name=check_name(run_name),
             validation_seconds=flags["validation_seconds"],
         )
         runtime = resolve(accelerator, strategy, devices, num_nodes, precision, plugins, sync_batchnorm)

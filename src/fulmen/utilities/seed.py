@@ -19,6 +19,18 @@ min_seed_value = 0
 
 # Accelerators whose generator torch does not manage add theirs here, as (get state, set state, seed).
 DEVICE_GENERATORS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any], Callable[[int], Any]]] = {}
+_DRAWN_SEEDS: set[int] = set()  # that `seed_everything` picked, for want of one
+
+
+def _draw_seed() -> int:
+    _DRAWN_SEEDS.add(seed := random.randint(min_seed_value, max_seed_value))
+    return seed
+
+
+def chosen_seed() -> int | None:
+    """Torch's seed, if the program chose it. One that torch drew by itself has more than 32 bits."""
+    seed = torch.initial_seed()
+    return seed if seed <= max_seed_value and seed not in _DRAWN_SEEDS else None
 
 
 def _choose_seed(seed: Any) -> int:
@@ -27,7 +39,7 @@ def _choose_seed(seed: Any) -> int:
     if seed is None:
         source, seed = "PL_GLOBAL_SEED", os.environ.get("PL_GLOBAL_SEED")
     if seed is None:
-        seed = random.randint(min_seed_value, max_seed_value) if lenient else 0
+        seed = _draw_seed() if lenient else 0
         rank_zero_warn(f"seed_everything() got no seed and uses {seed}.")
     with contextlib.suppress(ValueError):
         if min_seed_value <= int(seed) <= max_seed_value:
@@ -36,7 +48,7 @@ def _choose_seed(seed: Any) -> int:
     if not lenient:
         raise ValueError(problem)
     rank_zero_warn(f"{problem} A random one is used.")
-    return random.randint(min_seed_value, max_seed_value)
+    return _draw_seed()
 
 
 def seed_everything(seed: int | None = None, workers: bool = False, verbose: bool = True) -> int:

@@ -38,7 +38,7 @@ def saving(folder="models", **settings):
 
 
 def records(root="."):
-    return [run_records.read(path) for path in run_records.paths_below(root)]
+    return [run_records.read(path) for path in Path(root).rglob(".fulmen/*.json")]
 
 
 def crash():
@@ -77,7 +77,8 @@ def test_the_record_says_what_was_trained_and_how_it_ended():
     assert found["failed"].error == "ZeroDivisionError: a bad batch"
 
     program = (
-        "import sys, fulmen.storage.run_records as r; print(len([*map(r.read, r.paths_below('.'))]), *sys.modules)"
+        "import glob, sys, fulmen.storage.run_records as r;"
+        "print(len([*map(r.read, glob.glob('logs/*/*/.fulmen/*.json'))]), *sys.modules)"
     )
     count, *modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert count == "4" and "torch" not in modules
@@ -97,7 +98,7 @@ def test_a_run_on_another_host_is_dead_once_its_record_is_old(monkeypatch):
 @pytest.mark.parametrize("text", ["", "[]", '{"format": 1}', '{"format": 99}'])
 def test_a_damaged_record_is_named_and_the_run_still_resumes(text):
     crashed(7, logger=True, callbacks=saving(None))
-    (path,) = run_records.paths_below(".")
+    (path,) = Path().rglob(".fulmen/*.json")
     Path(path).write_text(text)
     with pytest.raises(ValueError, match=os.path.basename(path)):
         run_records.read(path)
@@ -205,7 +206,7 @@ def test_two_runs_that_cannot_be_told_apart_are_both_named_and_either_file_resum
 
 @slow
 def test_a_run_that_is_still_training_is_not_taken_over(monkeypatch, wait_for):
-    monkeypatch.setattr("fulmen.trainer.runs.search._SECONDS_TO_DIE", 0)
+    monkeypatch.setattr("fulmen.trainer.runs.locate._SECONDS_TO_DIE", 0)
     program = lambda: fit(callbacks=saving())  # noqa: E731
     first = Job(program, at={5: lambda: (Path("waiting").touch(), wait_for(Path("go").exists))})
     wait_for(Path("waiting").exists)

@@ -39,6 +39,8 @@ def restore_modules(trainer: Trainer, checkpoint: dict[str, Any], parts: frozens
             raise KeyError(f"{trainer.ckpt_path} has no 'state_dict', so no Trainer wrote it. Use `load_state_dict`.")
         frozen.fill_in(checkpoint, module, trainer.ckpt_path, module.strict_loading)
         hooks.on_module("on_load_checkpoint", checkpoint)
+        if trainer.precision == "64-true" and not trainer.strategy.restore_checkpoint_after_setup:
+            trainer.precision_plugin.convert_module(module)  # now, or the weights would be rounded to float32
         trainer.strategy.load_model_state_dict(checkpoint, strict=module.strict_loading)
     if "data" in parts and datamodule is not None and type(datamodule).__qualname__ in checkpoint:
         hooks.on(datamodule, "load_state_dict", checkpoint[type(datamodule).__qualname__])

@@ -13,8 +13,9 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from fulmen.loggers.logger import FolderLogger
-from fulmen.storage import files, processes, run_records
+from fulmen.storage import files, processes, run_records, stamps
 from fulmen.storage.run_records import RunRecord, whole_path
+from fulmen.storage.secrets import mask_text
 from fulmen.storage.values import has_finite_weights
 from fulmen.trainer.runs.identity import Identity, savers_of
 from fulmen.utilities.rank_zero import rank_zero_warn
@@ -50,8 +51,8 @@ class CurrentRun:
     def new(cls, trainer: Trainer, identity: Identity, parent: str = "") -> CurrentRun:
         return cls(identity, RunRecord(secrets.token_hex(6), home_folder(trainer), started=time.time(), parent=parent))
 
-    def begin(self, trainer: Trainer) -> None:
-        """Write the record, unless the fit leaves no other file either."""
+    def begin(self, trainer: Trainer, changed: list[str]) -> None:
+        """Write the record, unless the fit leaves no other file either. `changed` tells of new settings."""
         record, logs = self.record, log_folder(trainer)
         self.attempt, self.saves, self._over = self.attempt + 1, 0, threading.Event()
         has_files = bool(logs or trainer.checkpoint_callbacks) and not trainer.fast_dev_run
@@ -61,7 +62,9 @@ class CurrentRun:
         record.folders = [whole_path(saver.dirpath) for saver in savers_of(trainer) if saver.dirpath]
         self._clear_leftovers(record.attempts[: -1 if record.current_status() == run_records.RUNNING else None])
         process = {"host": processes.host(), "pid": os.getpid(), "birth": processes.birth(os.getpid())}
-        record.attempts.append({**process, "time": time.time(), "step": trainer.global_step, "log_dir": logs})
+        process["has_lock"] = files.is_local(record.home) and processes.hold(record.lock_path)
+        start = {"time": time.time(), "step": trainer.global_step, "log_dir": logs, "changed": changed}
+        record.attempts.append(process | start)
         record.identity, record.status, record.error = dataclasses.asdict(self.identity), run_records.RUNNING, ""
         self._write(trainer)
         threading.Thread(target=self._beat, args=(trainer, self._over), name="fulmen-record", daemon=True).start()
@@ -82,7 +85,7 @@ class CurrentRun:
         self.saves += 1
         self.saved_finite_weights = has_finite_weights(trainer.lightning_module)
         last_epoch = trainer.current_epoch + trainer.is_last_batch >= (trainer.max_epochs or 0) > 0
-        return {
+        stamp = {
             "id": self.record.id,
             "identity": dataclasses.asdict(self.identity),
             "order": [self.attempt, self.saves],
@@ -90,6 +93,7 @@ class CurrentRun:
             "finite": self.saved_finite_weights,
             "is_at_limit": bool(last_epoch or -1 != trainer.fit_loop.max_steps <= trainer.global_step),
         }
+        return stamps.with_text(stamp)
 
     def note_save(self, trainer: Trainer, path: Any, stamp: dict[str, Any]) -> None:
         """Call it before the file is written: a record may promise more than is there, but never less."""
@@ -117,11 +121,13 @@ class CurrentRun:
         elif isinstance(error, (KeyboardInterrupt, SystemExit)):
             record.status = run_records.INTERRUPTED
         else:
-            record.status, record.error = run_records.FAILED, f"{type(error).__name__}: {error}"[:500]
+            record.status, record.error = run_records.FAILED, mask_text(f"{type(error).__name__}: {error}")[:500]
         record.checkpoints = self._existing()
         self._write(trainer)
         with self._lock, contextlib.suppress(OSError):
             self._keeps_record = False
+            if files.is_local(record.home):
+                processes.release(record.lock_path)
             if error is None and record.home in record.folders:  # programs take all in that folder for checkpoints
                 files.remove(record.path)
                 if not files.listdir(os.path.dirname(record.path)):

@@ -2,26 +2,45 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import os
+import time
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from fulmen.runtime.environments import SLURMEnvironment
-from fulmen.storage import files, stamps
+from fulmen.storage import files, old_runs, stamps
 from fulmen.storage.interpolations import ResolverWarning
 from fulmen.storage.run_records import whole_path
 from fulmen.storage.serialization import DamagedCheckpointError
-from fulmen.trainer.runs import markers
+from fulmen.trainer.runs import jobs, rule
 from fulmen.trainer.runs.current_run import CurrentRun
 from fulmen.trainer.runs.identity import Identity, savers_of
-from fulmen.trainer.runs.search import Choice, Search, is_alive, records_near
+from fulmen.trainer.runs.search import Found, Search, changed_number, is_alive, records_near
 from fulmen.utilities.exceptions import did_you_mean
 from fulmen.utilities.overrides import accepted
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
 
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
+
+Result = TypeVar("Result")
+
+_SECONDS_TO_DIE = 6  # that the ranks of a killed launcher take
+
+
+@dataclasses.dataclass
+class Choice:
+    """What a `ckpt_path` has come to."""
+
+    paths: list[str] = dataclasses.field(default_factory=list)  # to try in turn
+    run: Found | None = None  # None for files that name no run
+    why_none: str = ""
+    folders: list[str] = dataclasses.field(default_factory=list)  # to save to, if they are not this start's own
+    # A fit's optimizers are built only later, and `confirm` then decides again with their settings.
+    doubt: str = ""
+    among: list[rule.Earlier] = dataclasses.field(default_factory=list)
 
 
 def best_path(trainer: Trainer) -> str:
@@ -39,11 +58,11 @@ def best_path(trainer: Trainer) -> str:
 
 
 def may_resume(ckpt_path: Any) -> bool:
-    """Whether a fit looks for a checkpoint. A requeued SLURM job does so unasked."""
-    return ckpt_path is not None or SLURMEnvironment.detect()
+    """Whether a fit looks for a checkpoint. A job that its scheduler has started again does so unasked."""
+    return ckpt_path is not None or jobs.may_be_restarted()
 
 
-def _on_rank_zero(trainer: Trainer, function: Callable[[], Any]) -> Any:
+def _on_rank_zero(trainer: Trainer, function: Callable[[], Result]) -> Result:
     """Give every rank the function's result, or its error."""
     outcome: Any = None
     try:
@@ -55,54 +74,88 @@ def _on_rank_zero(trainer: Trainer, function: Callable[[], Any]) -> Any:
     return outcome
 
 
-def _requeued(trainer: Trainer, identity: Identity) -> list[str]:
-    """Several runs may have been requeued from one root folder."""
-    paths = []
-    for path in markers.requeue_checkpoints(trainer.default_root_dir).values():
-        stamp = stamps.read_stamp(path)
-        other = identity if stamp is None else Identity.from_stored(stamp["identity"])
-        is_other_job = other.command != identity.command and (
-            identity.has_other_data(other) or identity.has_other_seed(other)
-        )
-        is_other_fit = trainer.state.fn == "fit" and (other.fit != identity.fit or is_other_job)
-        paths += [] if is_other_fit or identity.difference(other) else [path]
-    return paths
+def _decide(search: Search, identity: Identity, keyword: str | None) -> Choice:
+    """Apply the rule. The run that it picks has its files checked, which may change the facts."""
+    trainer, deadline = search.trainer, time.monotonic() + _SECONDS_TO_DIE
+    while True:
+        facts = [it for it in search.facts() if it.was_requeued or keyword != "hpc"]
+        if trainer.state.fn == "fit" and keyword != "best":
+            decision = rule.decide(identity, facts, asked=keyword is not None)
+        elif own := [it for it in facts if it.id == trainer.run_id and it.checkpoint]:
+            decision = rule.Decision(own[0])
+        else:
+            decision = rule.decide_to_evaluate(identity, facts, keyword or "last")
+        if decision.run is None:
+            return Choice(why_none=decision.why_none, doubt=decision.doubt, among=facts if decision.doubt else [])
+        run = search.runs[decision.run.id]
+        if not run.is_confirmed:
+            search.confirm(run)
+        elif not decision.doubt:
+            damaged = search.damaged_lasts() if run.record is None else []
+            paths, folders = [*damaged, *run.furthest(search.only_full)], [] if run.is_here else run.folders()
+            return Choice(paths, run, folders=folders, among=[decision.run])
+        elif time.monotonic() < deadline:
+            time.sleep(0.2)
+        else:
+            latest = run.record.attempts[-1] if run.record is not None else {}
+            advice = f" as process {latest.get('pid')} on {latest.get('host')}. Stop that one, or give this run a name"
+            return Choice(doubt=f"{decision.doubt}{advice} of its own: `Trainer(run_name=...)`.", among=facts)
 
 
 def _last(trainer: Trainer, identity: Identity) -> Choice:
-    savers, own = savers_of(trainer), trainer.run_id if trainer.state.fn != "fit" else None
-
-    def look() -> tuple[Choice, list[str]]:
-        search = Search(trainer, identity)
-        if own and trainer.global_step and not search.lasts:
-            return Choice([]), []  # no checkpoint is as far as the module itself
-        choice = search.choose(own)
-        if choice.run is not None:
-            record = None if choice.run.is_here or trainer.state.fn != "fit" else choice.run.record
-            return choice, record.folders if record else []
-        if choice.paths or (marker := markers.first_release_marker(trainer)) is None:
-            return choice, []
-        before = [saver.dirpath for saver in savers]
-        _use_folders(trainer, marker[1]["folders"])
-        choice = Search(trainer, identity).choose()
-        _use_folders(trainer, before)
-        return choice, marker[1]["folders"] if choice.paths else []
-
-    choice, folders = _on_rank_zero(trainer, look)
-    _use_folders(trainer, folders)
-    if choice.paths:
+    fitting = trainer.state.fn == "fit"
+    search = Search(trainer, only_full=fitting)
+    if not fitting and trainer.run_id and trainer.global_step and not search.lasts:
+        return Choice()  # no checkpoint is as far as the module itself
+    choice = _decide(search, identity, "last")
+    if choice.paths or choice.doubt:
         return choice
-    if trainer.state.fn == "fit":
-        rank_zero_info(
-            f"Starting afresh: {choice.why_none if trainer.checkpoint_callbacks else 'checkpointing is off'}."
-        )
-    elif trainer.global_step:
-        rank_zero_warn("There is no last checkpoint, so the module's present weights are used.")
-    else:
-        raise FileNotFoundError(
-            f"ckpt_path='last' found no checkpoint to {trainer.state.fn.value}: {choice.why_none}. Pass a file's path."  # type: ignore[union-attr]
-        )
-    return choice
+    paths, why_not = search.unstamped_paths(identity) if not identity.name else ([], "")
+    if paths or (marker := _first_release_marker(trainer)) is None:
+        return Choice(paths, why_none=why_not or choice.why_none)
+    before = [saver.dirpath for saver in savers_of(trainer)]
+    _use_folders(trainer, marker[1]["folders"])
+    paths = Search(trainer, only_full=fitting).unstamped_paths(identity)[0]
+    _use_folders(trainer, before)
+    return Choice(paths, why_none=choice.why_none, folders=marker[1]["folders"] if paths else [])
+
+
+def _first_release_marker(trainer: Trainer) -> tuple[str, dict[str, Any]] | None:
+    return old_runs.first_release_marker(trainer.default_root_dir, type(trainer.lightning_module).__qualname__)
+
+
+def _restarted(trainer: Trainer, identity: Identity, keyword: str | None) -> Choice:
+    """For "hpc", and for a job that was given no `ckpt_path`."""
+    is_sure = keyword is not None or any(identity.restarts)
+    if not (is_sure or jobs.requeue_files(trainer.default_root_dir)):
+        return Choice()
+    search = Search(trainer, only_full=True)
+    choice = _decide(search, identity, keyword)
+    if choice.doubt:
+        raise RuntimeError(choice.doubt)
+    if choice.paths or not is_sure:
+        return dataclasses.replace(choice, among=[])
+    unstamped = [path for path in search.requeued if stamps.read_stamp(path) is None]  # Lightning's
+    return Choice([path for path in unstamped if not changed_number(stamps.outline_of(path), identity)])
+
+
+def _best(trainer: Trainer, identity: Identity) -> Choice:
+    """The best checkpoint of the run that "last" would find, for a Trainer that has not fitted it itself."""
+    choice = _decide(Search(trainer, only_full=False), identity, "best")
+    if choice.run is None:
+        return choice
+    monitor = getattr(trainer.checkpoint_callback, "monitor", None)
+    ranked = list(choice.run.record.best) if choice.run.record is not None and choice.run.record.written_at else []
+    for path in choice.paths if not ranked else ():  # each full checkpoint knows the best up to then
+        states = (stamps.outline_of(path) or {}).get("callbacks") or {}
+        for state in (it for it in states.values() if isinstance(it, dict) and it.get("best_model_path")):
+            beside = os.path.join(os.path.dirname(path), os.path.basename(state["best_model_path"]))
+            ranked.append({"path": beside, "monitor": state.get("monitor")})
+        if ranked:
+            break
+    fitting = [it["path"] for it in ranked if monitor in (None, it["monitor"]) and stamps.is_there(it["path"])]
+    why_none = f"run {choice.run.id} has no checkpoint that is ranked by {monitor!r}"
+    return Choice(fitting[:1], choice.run if trainer.state.fn != "fit" else None, why_none)
 
 
 def _use_folders(trainer: Trainer, folders: list[str]) -> None:
@@ -113,15 +166,52 @@ def _use_folders(trainer: Trainer, folders: list[str]) -> None:
 
 
 def _choose(trainer: Trainer, ckpt_path: Any, identity: Identity) -> Choice:
-    if ckpt_path is None and not (trainer.state.fn == "fit" and may_resume(None)):
-        return Choice([])
-    if ckpt_path in (None, "hpc"):
-        if (paths := _on_rank_zero(trainer, lambda: _requeued(trainer, identity))) or ckpt_path is None:
-            return Choice(paths)
+    fitting, fn = trainer.state.fn == "fit", getattr(trainer.state.fn, "value", "")
+    if ckpt_path is None and not (fitting and may_resume(None)):
+        return Choice()
+    if ckpt_path == "best" and (trainer.fast_dev_run or getattr(trainer.checkpoint_callback, "best_model_path", True)):
+        return Choice([best_path(trainer)])
+    if ckpt_path not in (None, "hpc", "last", "best"):
+        return Choice([ckpt_path])
+    look = {"last": _last, "best": _best}.get(ckpt_path, functools.partial(_restarted, keyword=ckpt_path))
+    choice = _on_rank_zero(trainer, lambda: look(trainer, identity))
+    if choice.doubt and not (fitting and ckpt_path == "last"):
+        raise RuntimeError(choice.doubt)
+    _use_folders(trainer, choice.folders if fitting else [])
+    if choice.paths or choice.doubt or ckpt_path is None:
+        return choice
+    if ckpt_path == "hpc":
         raise ValueError(f"ckpt_path='hpc', but {trainer.default_root_dir} has no requeued checkpoint of this run.")
-    if ckpt_path == "last":
-        return _last(trainer, identity)
-    return Choice([best_path(trainer) if ckpt_path == "best" else ckpt_path])
+    if ckpt_path == "best":
+        raise ValueError(f"There is no best checkpoint: {choice.why_none}. Pass the path of a checkpoint.")
+    if fitting:
+        _say_afresh(choice.why_none if trainer.checkpoint_callbacks else "checkpointing is off")
+    elif trainer.global_step:
+        rank_zero_warn("There is no last checkpoint, so the module's present weights are used.")
+    else:
+        raise FileNotFoundError(f"ckpt_path='last' found no checkpoint to {fn}: {choice.why_none}. Pass a file's path.")
+    return choice
+
+
+def _say_afresh(reason: str) -> None:
+    rank_zero_info(f"Starting afresh: {reason}.")
+
+
+def confirm(trainer: Trainer, identity: Identity, choice: Choice) -> None:
+    """Decide again, now that the optimizers' settings are known. Raises if the choice is in doubt."""
+
+    def look_again() -> None:
+        if not choice.doubt:
+            if doubt := rule.doubt_about_optimizers(identity, choice.among[0]):
+                raise RuntimeError(doubt)
+            return
+        decision = rule.decide(identity, choice.among)
+        if decision.doubt or decision.run is not None:
+            raise RuntimeError(choice.doubt)
+        _say_afresh(decision.why_none)
+
+    if choice.among:
+        _on_rank_zero(trainer, look_again)
 
 
 def load(trainer: Trainer, ckpt_path: Any, weights_only: bool | None, identity: Identity) -> tuple[Any, Any, Choice]:
@@ -152,13 +242,15 @@ def load(trainer: Trainer, ckpt_path: Any, weights_only: bool | None, identity: 
         if damage:
             rank_zero_warn(f"{' '.join(map(str, damage))} The newest intact one, {path}, is used instead.")
         if choice.run is not None and trainer.state.fn == "fit":
-            rank_zero_info(f"Resuming run {choice.run.id} at step {checkpoint.get('global_step')} from {path}")
+            rank_zero_info(
+                f"Resuming run {identity.name or choice.run.id} at step {checkpoint.get('global_step')} from {path}"
+            )
         else:
             rank_zero_info(f"Restoring {path}")
         return path, checkpoint, choice
     if damage:
         raise damage[0]
-    return None, None, Choice([])
+    return None, None, choice if choice.doubt else Choice()
 
 
 def run_to_fit(trainer: Trainer, identity: Identity, checkpoint: dict[str, Any] | None, choice: Choice) -> CurrentRun:
@@ -171,7 +263,7 @@ def run_to_fit(trainer: Trainer, identity: Identity, checkpoint: dict[str, Any] 
         if choice.run is not None:
             run_id, record = choice.run.id, choice.run.record
             attempt = max(it["order"][0] for it in choice.run.checkpoints.values())
-        elif stamp is not None and not identity.difference(Identity.from_stored(stamp["identity"])):
+        elif stamp is not None and not rule.is_branch(identity, Identity.from_stored(stamp["identity"])):
             run_id, attempt = stamp["id"], stamp["order"][0]
             records = (it for it in records_near(trainer) if it.id == run_id)
             record = next((it for it in records if not set(it.folders).isdisjoint(folders)), None)
@@ -179,7 +271,7 @@ def run_to_fit(trainer: Trainer, identity: Identity, checkpoint: dict[str, Any] 
             if not is_here or is_alive(record):
                 return run
         else:
-            marker = markers.first_release_marker(trainer) if checkpoint is not None else None
+            marker = _first_release_marker(trainer) if checkpoint is not None else None
             if marker is not None and marker[1]["only_for_resuming"] == trainer.ckpt_path:
                 run.record.spare = whole_path(trainer.ckpt_path)
             return run
@@ -212,12 +304,15 @@ def _moved(value: Any, old: str, new: str) -> Any:
 def clear_after_finished_run(trainer: Trainer, run: CurrentRun) -> None:
     """Leave the files that an uninterrupted run would have: none that only served to resume."""
     savers, spare = savers_of(trainer), run.record.spare
-    if not (savers and trainer.is_global_zero):
+    if not trainer.is_global_zero:
         return
+    for path in jobs.requeue_files(trainer.default_root_dir) if run.identity.job else ():
+        if path.endswith(f"_{run.record.id}.ckpt"):
+            trainer.strategy.remove_checkpoint(path)
     if spare and files.exists(spare) and any(it.best_model_path and files.exists(it.best_model_path) for it in savers):
         if (stamps.read_stamp(spare) or {"id": run.record.id})["id"] == run.record.id:
             trainer.strategy.remove_checkpoint(spare)
         run.record.spare = ""
-    marker = markers.first_release_marker(trainer)
-    if marker is not None and marker[1]["folders"] == [saver.dirpath for saver in savers]:
+    marker = _first_release_marker(trainer)
+    if savers and marker is not None and marker[1]["folders"] == [saver.dirpath for saver in savers]:
         files.remove(marker[0])

@@ -1,28 +1,29 @@
-"""Which earlier run `ckpt_path="last"` means. Only rank 0 looks.
+"""Reading what earlier runs have left near this one's folders. Only rank 0 looks.
 
-The stamps in the checkpoints say whose they are. The records say how each run ended, and lead to the folders of
-earlier versions, so that few checkpoints have to be opened.
+The stamps in the checkpoints say whose they are. The records say how each run ended, and list its checkpoints, so that
+few have to be opened.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
-import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from fulmen.storage import files, run_records, stamps
 from fulmen.storage.run_records import RunRecord, whole_path
+from fulmen.trainer.runs import jobs
 from fulmen.trainer.runs.current_run import home_folder
-from fulmen.trainer.runs.identity import Identity, picks_new_folder, plain, savers_of
+from fulmen.trainer.runs.identity import Identity, savers_of
+from fulmen.trainer.runs.rule import Earlier
+from fulmen.trainer.runs.settings import digests, plain
 
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
 
 _STAMPS_CHECKED = 3  # of a run's newest checkpoints, as its record may list a save that did not end
-_SECONDS_TO_DIE = 6  # that the ranks of a killed launcher take
 
 
 @dataclasses.dataclass(eq=False)
@@ -30,26 +31,26 @@ class Found:
     """An earlier run, with its checkpoints that exist: for each path, its `order`, `full` and `finite`."""
 
     id: str
-    identity: Identity
     record: RunRecord | None = None
     checkpoints: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     is_here: bool = False  # whether it used the folder that this run would save to
-
-    def __str__(self) -> str:
-        place = self.furthest(False)[:1] or [self.record.home if self.record else "no checkpoint"]
-        return f"run {self.id} ({place[0]})"
+    is_confirmed: bool = False
 
     def furthest(self, only_full: bool) -> list[str]:
         """Its checkpoints, the furthest first. Those whose weights are not finite come after all others."""
         usable = {path: it for path, it in self.checkpoints.items() if it["full"] or not only_full}
         return sorted(usable, key=lambda path: (usable[path]["finite"], usable[path]["order"]), reverse=True)
 
+    def identity(self) -> Identity:
+        """That of its latest start."""
+        if self.record is not None:
+            return Identity.from_stored(self.record.identity)
+        return Identity.from_stored(max(self.checkpoints.values(), key=lambda it: it["order"])["identity"])
 
-@dataclasses.dataclass
-class Choice:
-    paths: list[str]  # to try in turn
-    run: Found | None = None  # None for files that name no run
-    why_none: str = "there is no checkpoint of this run yet"
+    def folders(self) -> list[str]:
+        if self.record is not None:
+            return self.record.folders
+        return [os.path.dirname(it) for it in self.furthest(False) if not jobs.is_requeue_file(it)][:1]
 
 
 def _homes(trainer: Trainer) -> list[str]:
@@ -61,221 +62,153 @@ def _homes(trainer: Trainer) -> list[str]:
 def records_near(trainer: Trainer) -> list[RunRecord]:
     """The records in the root folder and in all versions of the logger's. A damaged one is passed over."""
     records = []
-    for path in (path for home in _homes(trainer) for path in _records_in(home)):
-        with contextlib.suppress(ValueError, OSError):
-            records.append(run_records.read(path))
+    for home in _homes(trainer):
+        with contextlib.suppress(OSError):  # another user's folder
+            for path in run_records.paths_in(home):
+                with contextlib.suppress(ValueError, OSError):
+                    records.append(run_records.read(path))
     return records
 
 
-def _records_in(home: str) -> list[str]:
-    with contextlib.suppress(OSError):  # another user's folder
-        return run_records.paths_in(home)
-    return []
+def _names_in(folder: str) -> set[str]:
+    with contextlib.suppress(OSError):
+        return set(files.listdir(folder))
+    return set()
 
 
 class Search:
-    def __init__(self, trainer: Trainer, identity: Identity) -> None:
-        self.trainer, self.identity, self.fitting = trainer, identity, trainer.state.fn == "fit"
-        self.savers = savers_of(trainer)
+    def __init__(self, trainer: Trainer, only_full: bool) -> None:
+        self.trainer, self.only_full, self.savers = trainer, only_full, savers_of(trainer)
         self.folders = {whole_path(saver.dirpath) for saver in self.savers if saver.dirpath}
         self.runs: dict[str, Found] = {}
-        self.unstamped: dict[str, dict[str, Any] | None] = {}  # each file's outline
-        self.reasons: list[str] = []
+        self.unstamped: list[str] = []  # the files in this run's own folders that name no run, or are damaged
+        self._names_in = functools.cache(_names_in)
+        self._listed_by: dict[str, Found] = {}
 
-        self.lasts, saved = set(), set()
+        lasts = set()
         for callback in trainer.checkpoint_callbacks:
             if callback in self.savers:
-                self.lasts |= {callback.last_model_path, *callback._find_last_checkpoints(trainer)}  # type: ignore[attr-defined]
-                saved |= set(callback._saved_files())  # type: ignore[attr-defined]
+                lasts |= {callback.last_model_path, *callback._find_last_checkpoints(trainer)}  # type: ignore[attr-defined]
             else:
-                self.lasts.add(getattr(callback, "ckpt_path", ""))
-        self.lasts = {whole_path(path) for path in self.lasts if path and files.exists(path)}
-        self._gather(set(map(whole_path, saved)) | self.lasts)
+                lasts.add(getattr(callback, "ckpt_path", ""))
+        self.lasts = {whole_path(path) for path in lasts if path and stamps.is_there(path)}
+        self.requeued = jobs.requeue_files(whole_path(trainer.default_root_dir))
+        self._gather()
 
-    # What is there
-
-    def _gather(self, here: set[str]) -> None:
-        records = records_near(self.trainer)
+    def _gather(self) -> None:
+        records, job = records_near(self.trainer), jobs.job()
         moves = bool(self.trainer.loggers and self.savers) and self.savers[0]._folder_is_derived
         for record in sorted(records, key=lambda it: (self._is_here(it), it.updated)):
-            if self._is_here(record) or (moves and self._is_derived(record)):
-                listed = {it["path"]: it for it in record.checkpoints}
-                identity = Identity.from_stored(record.identity)
-                self.runs[record.id] = Found(record.id, identity, record, listed, self._is_here(record))
-        listed_paths = {path for run in self.runs.values() for path in run.checkpoints}
-        for path in sorted((here - listed_paths) | self.lasts):
+            is_derived = any(os.path.dirname(folder) == record.home for folder in record.folders)
+            if self._is_here(record) or (moves and is_derived) or (job and record.identity.get("job") == job):
+                run = self.runs[record.id] = Found(record.id, record, is_here=self._is_here(record))
+                run.checkpoints = {it["path"]: it for it in record.checkpoints if self._exists(it["path"])}
+                self._listed_by |= dict.fromkeys(run.checkpoints, run)
+        here = {path for folder in self.folders for path in self._checkpoints_in(folder)}
+        for path in sorted((here - self._listed_by.keys()) | self.lasts):
             self._read(path, is_here=True)
-        for record in records:  # of a run whose checkpoint folder was moved or copied to here
-            if (run := self.runs.get(record.id)) is not None and run.record is None:
-                run.record = dataclasses.replace(record, checkpoints=[], written_at="")
+        for path in self.requeued:
+            self._read(path, is_here=False)
+        with_record = {record.home for record in records}
         for home in _homes(self.trainer) if moves else ():
-            if all(record.home != home for record in records) and _records_in(home):  # its record is damaged
-                self._read_folder(os.path.join(home, "checkpoints"), set())
+            if home not in with_record and (folder := os.path.join(home, "checkpoints")) not in self.folders:
+                for path in self._checkpoints_in(folder):  # its record is damaged, or was left out of a copy
+                    self._read(path, is_here=False)
+        for record in records:  # of a run whose checkpoint folder was moved or copied to here
+            if (found := self.runs.get(record.id)) is not None and found.record is None:
+                found.record = dataclasses.replace(record, checkpoints=[], written_at="")
 
     def _is_here(self, record: RunRecord) -> bool:
         return not self.folders.isdisjoint(record.folders)
 
-    @staticmethod
-    def _is_derived(record: RunRecord) -> bool:
-        return any(os.path.dirname(folder) == record.home for folder in record.folders)
+    def _exists(self, path: str) -> bool:
+        folder, name = os.path.split(path)
+        return name in self._names_in(folder) or stamps.is_there(path)
 
-    def _read_folder(self, folder: str, known: set[str]) -> None:
-        for path in (os.path.join(folder, name) for name in files.listdir(folder)):
-            if path not in known and path.endswith(self.savers[0].FILE_EXTENSION):
-                self._read(path, is_here=False)
+    def _checkpoints_in(self, folder: str) -> list[str]:
+        endings = tuple(saver.FILE_EXTENSION for saver in self.savers)
+        return [os.path.join(folder, name) for name in sorted(self._names_in(folder)) if name.endswith(endings)]
 
     def _read(self, path: str, is_here: bool) -> None:
-        outline = stamps.outline_of(path)
-        stamp = stamps.stamp_in(outline)
-        claims = [run for run in self.runs.values() if path in run.checkpoints]
-        if outline is None and claims:  # damaged, which loading it will report
+        """The file has the last word on whose it is, unless it is damaged, which loading it will report."""
+        stamp, claims = stamps.read_stamp(path), path in self._listed_by
+        if stamp is None and claims and stamps.outline_of(path) is None:
             return
-        for run in claims:
-            del run.checkpoints[path]
+        for run in self.runs.values() if claims else ():
+            run.checkpoints.pop(path, None)
         if stamp is not None:
-            run = self.runs.setdefault(stamp["id"], Found(stamp["id"], Identity.from_stored(stamp["identity"])))
+            run = self._listed_by[path] = self.runs.setdefault(stamp["id"], Found(stamp["id"]))
             run.checkpoints[path], run.is_here = stamp, run.is_here or is_here
         elif is_here:
-            self.unstamped[path] = outline
+            self.unstamped.append(path)
 
-    def _confirm(self, run: Found) -> None:
-        """Drop the files that are gone or are now another run's, and add those that the record does not list."""
-        run.checkpoints = {path: it for path, it in run.checkpoints.items() if stamps.is_there(path)}
-        for path in run.furthest(self.fitting)[:_STAMPS_CHECKED]:
+    def confirm(self, run: Found) -> None:
+        """Check the furthest files that the run's record lists, and add those that it does not."""
+        for path in run.furthest(self.only_full)[:_STAMPS_CHECKED]:
             if "id" not in run.checkpoints[path]:
                 self._read(path, is_here=False)
-        if run.record is not None and not run.is_here:
-            lasts = {path for path in run.checkpoints if self.savers[0].CHECKPOINT_NAME_LAST in os.path.basename(path)}
-            for folder in run.record.folders:  # a rank other than 0 may have saved alone
-                self._read_folder(folder, run.checkpoints.keys() - lasts)
+        for folder in run.record.folders if run.record is not None and not run.is_here else ():
+            last = self.savers[0].CHECKPOINT_NAME_LAST if self.savers else ""
+            for path in self._checkpoints_in(folder):  # a rank other than 0 may have saved alone
+                if path not in run.checkpoints or last in os.path.basename(path):
+                    self._read(path, is_here=False)
+        run.is_confirmed = True
 
-    # Which of it is ours
+    def facts(self) -> list[Earlier]:
+        return [self._facts_of(run) for run in self.runs.values() if run.record is not None or run.checkpoints]
 
-    def choose(self, own_id: str | None = None) -> Choice:
-        """`own_id` is that of the run which this Trainer has fitted, if any."""
-        runs = [self.runs[own_id]] if own_id in self.runs else self._candidates()  # type: ignore[index]
-        for run in runs:
-            self._confirm(run)
-        runs = self._without(runs, lambda run: None if run.furthest(self.fitting) else self._lacks(run))
-        runs = self._one_of(runs)
-        if runs:
-            damaged = [path for path in self.lasts if self.unstamped.get(path, {}) is None]
-            return Choice([*(damaged if runs[0].record is None else ()), *runs[0].furthest(self.fitting)], runs[0])
-        if paths := self._unstamped_paths():
-            return Choice(paths)
-        return Choice([], None, self.reasons[-1]) if self.reasons else Choice([])
+    def _facts_of(self, run: Found) -> Earlier:
+        facts = Earlier(
+            run.id,
+            run.identity(),
+            checkpoint=next(iter(run.furthest(self.only_full)), ""),
+            is_here=run.is_here,
+            has_last_here=not self.lasts.isdisjoint(run.checkpoints),
+            was_requeued=any(map(jobs.is_requeue_file, run.checkpoints)),
+            version=next((os.path.basename(os.path.dirname(folder)) for folder in run.folders()), ""),
+        )
+        if (record := run.record) is not None:
+            facts.parent, facts.started, facts.updated = record.parent, record.started, record.updated
+            is_cut_off = record.status == run_records.RUNNING and not is_alive(record)
+            facts.status = run_records.DEAD if is_cut_off else record.status
+            return facts
+        # Where a record would lie among the checkpoints, a run removes it as it finishes.
+        has_tidied_up = run.is_here and not facts.was_requeued and home_folder(self.trainer) in self.folders
+        if has_tidied_up or any(stamp["is_at_limit"] for stamp in run.checkpoints.values()):
+            facts.status, facts.updated = run_records.FINISHED, files.modified(run.furthest(False)[0])
+        return facts
 
-    @staticmethod
-    def _lacks(run: Found) -> str:
-        return "saved only its weights" if run.checkpoints else "left no checkpoint"
+    def damaged_lasts(self) -> list[str]:
+        return [path for path in self.unstamped if path in self.lasts and stamps.outline_of(path) is None]
 
-    def _without(self, runs: list[Found], objection: Callable[[Found], str | None]) -> list[Found]:
-        objections = [(run, objection(run)) for run in runs]
-        self.reasons += [f"{run} {text}" for run, text in objections if text]
-        return [run for run, text in objections if not text]
+    def unstamped_paths(self, identity: Identity) -> tuple[list[str], str]:
+        """Files that name no run, as Lightning's: if a "last" one is there, all that fit the module, newest first.
 
-    def _candidates(self) -> list[Found]:
-        mine = self.identity
-        runs = self._without(list(self.runs.values()), lambda run: mine.difference(run.identity))
-        if self.fitting:
-            runs = self._without(runs, self._sign_of_another_run)
-        alike = _preferring(runs, lambda run: not mine.has_other_data(run.identity))
-        alike = _preferring(alike, lambda run: not mine.has_other_seed(run.identity))
-        if not self.fitting:
-            return _preferring(self._without_superseded(alike), lambda run: run.identity.program == mine.program)
-        # A program that skips its finished folds counts its fits differently, but then the data shows which is which.
-        if any(run.identity.fit == mine.fit for run in alike) or len(alike) == len(runs):
-            alike = self._without(alike, self._another_fit)
-        alike = _preferring(alike, lambda run: run.identity.command == mine.command)
-        alike = _preferring(alike, lambda run: run.identity.hparams == mine.hparams)
-        return self._without(self._without_superseded(alike), self._has_ended)
-
-    def _another_fit(self, run: Found) -> str | None:
-        fit = run.identity.fit
-        return None if fit == self.identity.fit else f"is the program's fit {fit + 1}, not {self.identity.fit + 1}"
-
-    def _sign_of_another_run(self, run: Found) -> str | None:
-        mine, other = self.identity, run.identity
-        if other.program == mine.program and other.fit != mine.fit:
-            return self._another_fit(run)
-        # Neither is proof alone: a restart may add a flag, and a program may pick its seed or split at random.
-        same_command, same_inputs = mine.command == other.command, not mine.has_other_data(other)
-        same_inputs = same_inputs and not mine.has_other_seed(other)
-        if not same_command and not same_inputs:
-            return "has another command line, and another seed or other data"
-        is_twin = same_command and same_inputs and mine.hparams == other.hparams
-        if not is_twin and is_alive(run.record):
-            return "is still running"
-        was_told_to_stop = run.record is not None and run.record.status == run_records.INTERRUPTED
-        if self.fitting and not (run.is_here or picks_new_folder(self.trainer) or (is_twin and was_told_to_stop)):
-            return "has another version"
-        return None
-
-    def _without_superseded(self, runs: list[Found]) -> list[Found]:
-        """Leave out a run that another took over from, or that was given up for one that has since finished."""
-        records = [run.record for run in runs if run.record is not None]
-        parents = {record.parent for record in records if record.checkpoints}
-        done = max((record.started for record in records if record.status == run_records.FINISHED), default=0.0)
-
-        def is_given_up(record: RunRecord | None) -> bool:
-            return record is not None and record.status != run_records.FINISHED and record.updated < done
-
-        return [run for run in runs if run.id not in parents and not is_given_up(run.record)]
-
-    def _is_finished(self, run: Found) -> bool:
-        if run.record is not None:
-            return run.record.status == run_records.FINISHED
-        if home_folder(self.trainer) in self.folders:  # there, a run removes its record as it finishes
-            return True
-        return any(stamp["is_at_limit"] for stamp in run.checkpoints.values())
-
-    def _has_ended(self, run: Found) -> str | None:
-        """A finished run goes on only from a "last" file in the folder that this one would save to."""
-        return "has finished" if self._is_finished(run) and self.lasts.isdisjoint(run.checkpoints) else None
-
-    def _one_of(self, runs: list[Found]) -> list[Found]:
-        if self.fitting:
-            runs = _preferring(runs, lambda run: not self._is_finished(run))
-        are_repeats = all(self._is_finished(run) and run.is_here for run in runs)
-        if len(runs) > 1 and are_repeats and len({(it.identity.fit, it.identity.command) for it in runs}) == 1:
-            runs = [
-                max(runs, key=lambda run: run.record.updated if run.record else files.modified(min(run.checkpoints)))
-            ]
-        if len(runs) > 1:
-            raise RuntimeError(
-                f"ckpt_path='last' cannot tell which run is meant: {' or '.join(map(str, runs[:5]))}. Pass one of these"
-                " files as `ckpt_path`, or give each run a folder of its own."
-            )
-        if runs and self.fitting and (record := runs[0].record) is not None and record.is_on_this_host:
-            deadline = time.monotonic() + _SECONDS_TO_DIE
-            while is_alive(record):
-                if time.monotonic() > deadline:
-                    raise RuntimeError(
-                        f"ckpt_path='last' cannot tell this run from {runs[0]}, which is still running as process"
-                        f" {record.attempts[-1]['pid']}. Stop that one, or give each run a folder of its own."
-                    )
-                time.sleep(0.1)
-        return runs
-
-    def _unstamped_paths(self) -> list[str]:
-        """Files that name no run, as Lightning's: if a "last" one is there, all that fit the module, newest first."""
-        fitting = {}
-        for path, outline in self.unstamped.items():
-            saved = (outline or {}).get("hyper_parameters")
-            numbers = {k: v for k, v in saved.items() if type(v) in (bool, int, float)} if type(saved) is dict else {}
-            if changed := self.identity.changed_hparam(plain(numbers), only_shared=True):
-                self.reasons.append(f"{path} has {changed}")
+        Also returns why one of them does not fit.
+        """
+        fitting, why_not = {}, ""
+        for path in self.unstamped if self.lasts.intersection(self.unstamped) else ():
+            outline = stamps.outline_of(path)
+            if changed := changed_number(outline, identity):
+                why_not = f"{path} has {changed}"
             elif outline is None or "optimizer_states" in outline or path in self.lasts:
                 fitting[path] = (files.modified(path), path in self.lasts)
-        return [] if self.lasts.isdisjoint(fitting) else sorted(fitting, key=fitting.__getitem__, reverse=True)
+        paths = [] if self.lasts.isdisjoint(fitting) else sorted(fitting, key=fitting.__getitem__, reverse=True)
+        return paths, why_not
+
+
+def changed_number(outline: dict[str, Any] | None, identity: Identity) -> str:
+    """A number among a checkpoint's hyperparameters that is not this run's, if there is one."""
+    saved = (outline or {}).get("hyper_parameters")
+    numbers = plain({k: v for k, v in saved.items() if type(v) in (bool, int, float)} if type(saved) is dict else {})
+    for name, digest in digests(numbers, "").items():
+        if identity.settings.get(f"hparams.{name}", digest) != digest:
+            return f"{name}={numbers[name]}" + (f", not {identity.hparams[name]}" if name in identity.hparams else "")
+    return ""
 
 
 def is_alive(record: RunRecord | None) -> bool:
-    """Whether another process is training this run."""
-    if record is None or record.current_status() != run_records.RUNNING:
+    """Whether it is certain that another process is training this run."""
+    if record is None or not record.is_surely_running():
         return False
     return not record.is_on_this_host or record.attempts[-1]["pid"] != os.getpid()
-
-
-def _preferring(runs: list[Found], test: Callable[[Found], bool]) -> list[Found]:
-    return [run for run in runs if test(run)] or runs

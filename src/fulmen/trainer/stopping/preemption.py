@@ -7,6 +7,7 @@ import math
 import multiprocessing
 import os
 import signal
+import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -17,7 +18,7 @@ from fulmen.runtime.environments import SLURMEnvironment
 from fulmen.storage.checkpoint_io import wait_for_writes
 from fulmen.storage.run_records import whole_path
 from fulmen.trainer.checkpoints import saving
-from fulmen.trainer.runs import markers
+from fulmen.trainer.runs import jobs
 from fulmen.trainer.runs.identity import savers_of
 from fulmen.trainer.states import TrainerStatus
 from fulmen.trainer.stopping.signals import Signals, Stalled, output_is_closed
@@ -37,14 +38,37 @@ def _slurm(trainer: Trainer) -> Any:
     return environment if isinstance(environment, SLURMEnvironment) and environment.auto_requeue else None
 
 
+def _requeue_signal(trainer: Trainer) -> int | None:
+    """SLURM's warning, unless the program has a handler for that signal, and so its own use for it."""
+    number = getattr(_slurm(trainer), "requeue_signal", None)
+    return None if number is None or callable(signal.getsignal(number)) else number
+
+
+@contextlib.contextmanager
+def requeueing_when_warned(trainer: Trainer) -> Iterator[None]:
+    """For `validate`, `test` and `predict`. They have nothing to save, and go on until SLURM ends the job."""
+    number = _requeue_signal(trainer) if threading.current_thread() is threading.main_thread() else None
+    if number is None:
+        yield
+        return
+    process = os.getpid()  # a loader's workers inherit the handler
+    previous = signal.signal(
+        number, lambda *_: trainer.is_global_zero and os.getpid() == process and _slurm(trainer).requeue()
+    )
+    try:
+        yield
+    finally:
+        signal.signal(number, signal.SIG_DFL if previous is None else previous)
+
+
 @contextlib.contextmanager
 def handling_signals(trainer: Trainer) -> Iterator[Signals]:
     """Turn SIGTERM, SLURM's warning and the first Ctrl-C into flags that the loop acts on."""
     loop, context = trainer.fit_loop, trainer.fit_loop.context
     loop.preempted, trainer.received_sigterm, trainer.raised_flags = None, False, frozenset()
     flags: dict[int, str] = {signal.SIGTERM: _SIGTERM}
-    if (slurm := _slurm(trainer)) is not None and slurm.requeue_signal is not None:
-        flags[slurm.requeue_signal] = _REQUEUE
+    if (warning := _requeue_signal(trainer)) is not None:
+        flags[warning] = _REQUEUE
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler and savers_of(trainer):
         flags[signal.SIGINT] = _CTRL_C
 
@@ -185,9 +209,7 @@ def _save(trainer: Trainer, path: str, together: bool) -> None:
 
 
 def _save_and_requeue(trainer: Trainer, together: bool) -> None:
-    number = max(markers.requeue_checkpoints(trainer.default_root_dir), default=0) + 1
-    number = trainer.strategy.broadcast(number) if together else number
-    _save(trainer, os.path.join(trainer.default_root_dir, f"hpc_ckpt_{number}.ckpt"), together)
+    _save(trainer, jobs.requeue_path(trainer.default_root_dir, trainer.run_id or ""), together)
     wait_for_writes(trainer.strategy.checkpoint_io)
     if trainer.is_global_zero or not together:
         _slurm(trainer).requeue()

@@ -1,0 +1,53 @@
+"""Which of the model's settings come from the checkpoint that `--ckpt_path` names, and which from the user."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+Key = tuple[str, ...]
+
+_NESTING = ("init_args", "dict_kwargs")  # words of a config that are no part of a setting's name
+
+
+def _key(name: str) -> Key:
+    return tuple(word for word in name.rstrip("+").replace("-", "_").split(".") if word not in _NESTING)
+
+
+def _keys_in(settings: Any, above: Key = ()) -> Iterator[Key]:
+    if not isinstance(settings, Mapping):
+        yield above
+        return
+    for name, value in settings.items():
+        yield from _keys_in(value, above + _key(str(name)))
+
+
+def _of_model(keys: Iterator[Key]) -> set[Key]:
+    """Without the subcommand, or "model" itself, which names a class."""
+    return {key[key.index("model") + 1 :] for key in keys if "model" in key[:2]} - {(), ("class_path",)}
+
+
+def typed_keys(args: Any) -> set[Key]:
+    """The model's settings among a command's words, or in a config that a program passed in their place."""
+    if not isinstance(args, (list, tuple)):
+        return _of_model(_keys_in(args.as_dict() if hasattr(args, "as_dict") else args))
+    return _of_model(_key(word[2:].partition("=")[0]) for word in map(str, args) if word.startswith("--"))
+
+
+def keys_in_files(paths: Any) -> set[Key]:
+    """The model's settings in the files given to `--config`."""
+    import yaml
+
+    from fulmen.cli.config_files import careful_reading
+
+    with careful_reading():
+        texts = [it.read_text() if hasattr(it, "read_text") else it.get_content() for it in paths or () if it]
+    return _of_model(key for text in texts for key in _keys_in(yaml.safe_load(text)))
+
+
+def without(saved: dict[str, Any], keys: set[Key], above: Key = ()) -> dict[str, Any]:
+    """The saved hyperparameters that are left when these are taken out."""
+    left = {}
+    for name, value in saved.items():
+        key = above + _key(str(name))
+        if key == above or key not in keys:
+            left[name] = without(value, keys, key) if type(value) is dict else value
+    return left
