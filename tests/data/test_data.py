@@ -82,7 +82,7 @@ def test_in_memory_batches_and_random_draws_are_those_of_the_loader(dataset, opt
 
 def test_a_stock_tensor_dataset_is_indexed_once_for_each_batch():
     with torch.profiler.profile() as profile:
-        batches_of(loader(40, 20), max_epochs=1, barebones=True)  # or looking for NaN would stack the losses
+        batches_of(loader(40, 20), max_epochs=1, barebones=True, on_nonfinite="warn")  # the NaN watch stacks losses
     counts = collections.Counter(event.name for event in profile.events() if event.cpu_parent is None)
     assert (counts["aten::index_select"], counts["aten::stack"]) == (4, 0)
 

@@ -260,7 +260,7 @@ def test_a_step_value_synced_on_one_rank_only_is_an_error(on_ranks, impatient, c
 
 
 @pytest.mark.parametrize("kind", ["sized", "stream", "stream with a wrong length"])
-def test_uneven_training_data_ends_with_the_shortest(on_ranks, kind):
+def test_uneven_training_data_is_trained_on_once(on_ranks, kind):
     class Overstated(Stream):
         def __len__(self):
             return 9
@@ -280,7 +280,7 @@ def test_uneven_training_data_ends_with_the_shortest(on_ranks, kind):
             weights.append((module.weight.full_tensor() if strategy == "fsdp" else module.weight).item() * accumulate)
         return weights
 
-    assert on_ranks(run) == [[-2 * (14 + 20) / 2] * 3] * 2
+    assert on_ranks(run) == [[-2 * (55 + 20) / 2] * 3] * 2
 
 
 def test_no_collective_is_added_to_a_step(on_ranks):

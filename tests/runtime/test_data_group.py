@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torchmetrics
+from small import module, quiet
 from torch.utils.data import DataLoader
 
 from fulmen.strategies import ModelParallelStrategy
-from tests.support.small import module, quiet
 
 pytestmark = pytest.mark.slow
 

@@ -145,7 +145,7 @@ def test_manual_optimization_with_a_step_that_fetches():
         (lambda o: ([o], [StepLR(o, 1, 0.5)]), 2),
         (lambda o: {"optimizer": o, "lr_scheduler": StepLR(o, 1, 0.5)}, 2),
         (lambda o: [{"optimizer": o, "lr_scheduler": {"scheduler": StepLR(o, 1, 0.5), "interval": "step"}}], 10),
-        (lambda o: ([o], [{"scheduler": StepLR(o, 1, 0.5), "interval": "step", "frequency": 2}]), 4),
+        (lambda o: ([o], [{"scheduler": StepLR(o, 1, 0.5), "interval": "step", "frequency": 2}]), 5),
         (lambda o: {"optimizer": o, "lr_scheduler": ReduceLROnPlateau(o, "min", 0.5, 0), "monitor": "flat"}, 1),
         (lambda o: [o], 0),
     ],

@@ -5,7 +5,6 @@ from collections import OrderedDict, UserDict
 
 import pytest
 import torch
-import torchmetrics
 from small import Small, assert_same_weights, fitted, loader, module, quiet
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
@@ -129,17 +128,6 @@ def test_steps_that_are_not_counted_bring_a_warning():
     model.automatic_optimization = False
     with pytest.warns(UserWarning, match="no checkpoint"):
         fitted(model, callbacks=[callbacks.ModelCheckpoint()])
-
-
-def test_a_metric_object_that_two_stages_share_brings_a_warning():
-    def step(self, batch, batch_idx):
-        self.tally(1.0)
-        self.log("train" if self.training else "val", self.tally)
-
-    model = module(training_step=step, validation_step=step)
-    model.tally = torchmetrics.MeanMetric()
-    with pytest.warns(UserWarning, match="`tally` is logged as 'train' and as 'val'"):
-        fitted(model, loader(), loader())
 
 
 def test_a_plateau_scheduler_ahead_of_validation_names_the_cause():

@@ -87,7 +87,7 @@ class BatchSizeFinder(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str | None = None) -> None:
         if trainer.world_size > 1:
             raise MisconfigurationException("Search for the batch size on one device, then train on many.")
-        if not trainer._active_loop._data_source.is_module():
+        if not trainer._data_comes_from_hook:
             raise MisconfigurationException(
                 "A loader passed to the Trainer has a fixed batch size. Build it in the module's or data module's"
                 f" dataloader hook, from `self.{self._batch_arg_name}`."

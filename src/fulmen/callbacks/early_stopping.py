@@ -49,6 +49,7 @@ class EarlyStopping(Callback):
     order_dict: ClassVar[dict[str, str]] = {"min": "<", "max": ">"}
     stopping_reason = EarlyStoppingReason.NOT_STOPPED
     stopping_reason_message: str | None = None
+    _has_asked = False  # whether the Trainer's `should_stop` is this callback's doing
     _given_patience: int | None = None  # as the run began
     _saved_patience = 0
 
@@ -88,7 +89,7 @@ class EarlyStopping(Callback):
         return self.mode_dict[self.mode]
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._given_patience = self.patience
+        self._given_patience, self._has_asked = self.patience, False
         if self._check_on_train_epoch_end is None:
             self._check_on_train_epoch_end = trainer.val_check_interval == 1.0 and trainer.check_val_every_n_epoch == 1
 
@@ -121,12 +122,23 @@ class EarlyStopping(Callback):
         if self._validate_condition_metric(metrics):
             stop, message = self._evaluate_stopping_criteria(torch.as_tensor(metrics[self.monitor]).squeeze())
         if trainer.strategy.reduce_boolean_decision(stop, all=False):
+            stoppers = trainer.early_stopping_callbacks
+            self._has_asked = not trainer.should_stop or any(it._has_asked for it in (self, *stoppers))
             trainer.should_stop = True
             self.stopped_epoch, self.stopping_reason_message = trainer.current_epoch, message
+        elif self._has_asked and self.monitor in metrics:
+            self._withdraw(trainer)
         if stop and message and not self.verbose:
             rank_zero_info(message)
         elif message and self.verbose and (trainer.is_global_zero or not self.log_rank_zero_only):
             log.info(rank_prefixed_message(message, trainer.global_rank if trainer.world_size > 1 else None))
+
+    def _withdraw(self, trainer: Trainer) -> None:
+        """The score has recovered while `min_epochs` or `min_steps` held the stop back. A goal stays reached."""
+        if self.stopping_reason is not EarlyStoppingReason.STOPPING_THRESHOLD:
+            self._has_asked, self.stopped_epoch = False, 0
+            self.stopping_reason, self.stopping_reason_message = EarlyStoppingReason.NOT_STOPPED, None
+            trainer.should_stop = trainer.diverged or any(it._has_asked for it in trainer.early_stopping_callbacks)
 
     def _evaluate_stopping_criteria(self, current: Tensor) -> tuple[bool, str | None]:
         """Whether to stop at this value, and what to tell the user."""
@@ -191,5 +203,5 @@ class _Verdict:
         if stopper._given_patience is not None and state.get("given_patience") == stopper._given_patience:
             self.limits["patience"] = stopper.patience = stopper._saved_patience  # as the program left it
         if state["stopped_under"] == self.limits:
-            self.trainer.should_stop = True
+            self.trainer.should_stop = stopper._has_asked = True
             rank_zero_info("This run had stopped early. To train it further, raise `patience` or `max_epochs`.")

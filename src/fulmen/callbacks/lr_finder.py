@@ -10,11 +10,11 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from fulmen.core.callback import Callback
 from fulmen.core.optimizer import LRSchedulerConfig
-from fulmen.core.schedules import set_rate
+from fulmen.core.schedules import base_rates, set_rates
 from fulmen.dialect import current_dialect
 from fulmen.utilities.exceptions import MisconfigurationException, MissingAttributeError, TunerExit, check_choice
 from fulmen.utilities.imports import require
-from fulmen.utilities.parsing import lightning_hasattr, set_tuned_value
+from fulmen.utilities.parsing import lightning_getattr, lightning_hasattr, set_tuned_value
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
 from fulmen.utilities.seed import isolate_rng
 
@@ -92,17 +92,17 @@ class LRFinderResult:
 class _Recorder(Callback):
     """Notes the rate and smoothed loss of each optimizer step, and stops the trial once the loss diverges."""
 
-    def __init__(self, found: LRFinderResult, threshold: float | None) -> None:
-        self.found, self.threshold = found, threshold
+    def __init__(self, found: LRFinderResult, threshold: float | None, group: int) -> None:
+        self.found, self.threshold, self.group = found, threshold, group
         self.average = self.best = self.rate = 0.0
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
-        self.rate = float(trainer.optimizers[0].param_groups[0]["lr"])
+        self.rate = float(trainer.optimizers[0].param_groups[self.group]["lr"])
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if not trainer.fit_loop.epoch_loop.train_step.window.is_full():
+        if not trainer._window_is_full:
             return
         loss = outputs.get("loss") if isinstance(outputs, dict) else None
         smoothed, steps = math.nan, len(self.found.results["lr"]) + 1
@@ -124,6 +124,7 @@ class LearningRateFinder(Callback):
 
     The test ends early when the loss passes `early_stop_threshold` times its best. `update_attr` stores the
     suggestion in the module's `attr_name`, by default `lr` or `learning_rate`. `optimal_lr` holds the result.
+    Parameter groups keep the ratios of their rates.
     """
 
     SUPPORTED_MODES = ("linear", "exponential")
@@ -170,12 +171,14 @@ class LearningRateFinder(Callback):
             rank_zero_warn("No learning rate is searched for under `fast_dev_run`.")
         else:
             attribute = self._attribute(pl_module) if self._update_attr else None
-            self.optimal_lr = self._search(trainer)
+            shares = self._shares(trainer, pl_module)
+            self.optimal_lr = self._search(trainer, shares)
             if attribute and (rate := self.optimal_lr.suggestion()) is not None:
                 set_tuned_value(pl_module, attribute, rate)
                 if trainer.dialect.applies_found_rate:
                     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-                    set_rate(trainer.optimizers[0], schedulers, rate, has_begun=trainer.global_step > 0)
+                    rates = [rate * share for share in shares]
+                    set_rates(trainer.optimizers[0], schedulers, rates, has_begun=trainer.global_step > 0)
                 rank_zero_info(f"`{attribute}` is now {rate}.")
         if self._early_exit:
             raise TunerExit
@@ -190,13 +193,21 @@ class LearningRateFinder(Callback):
             " Add one, name another with `attr_name`, or pass `update_attr=False`."
         )
 
-    def _search(self, trainer: Trainer) -> LRFinderResult:
+    def _shares(self, trainer: Trainer, pl_module: LightningModule) -> list[float]:
+        """Each group's rate, as a share of the one that is searched for: the module's, or else the highest."""
         if len(trainer.optimizers) != 1:
             raise MisconfigurationException(f"The range test takes one optimizer, not {len(trainer.optimizers)}.")
+        rates = base_rates(trainer.optimizers[0], has_begun=trainer.global_step > 0)
+        names = [self._attr_name] if self._attr_name else ["lr", "learning_rate"]
+        own = [lightning_getattr(pl_module, name) for name in names if lightning_hasattr(pl_module, name)]
+        searched = next((it for it in own if isinstance(it, float) and it and it in rates), max(rates, default=0))
+        return [rate / searched if searched else 1.0 for rate in rates]
+
+    def _search(self, trainer: Trainer, shares: list[float]) -> LRFinderResult:
         found = LRFinderResult(self._mode, self._min_lr, self._max_lr, self._num_training_steps)
-        with trainer._trials(_Recorder(found, self._early_stop_threshold)) as run_trial:
-            for group in trainer.optimizers[0].param_groups:
-                group["initial_lr"] = 1.0  # so that the schedule's factor is the rate itself
+        with trainer._trials(_Recorder(found, self._early_stop_threshold, shares.index(1.0))) as run_trial:
+            for group, share in zip(trainer.optimizers[0].param_groups, shares, strict=True):
+                group["initial_lr"] = share  # so that the schedule's factor is the rate itself
             schedule = LambdaLR(trainer.optimizers[0], lambda step: found._rate_at(step))
             trainer.lr_scheduler_configs[:] = [LRSchedulerConfig(schedule, interval="step", opt_idx=0)]
             run_trial(self._num_training_steps)

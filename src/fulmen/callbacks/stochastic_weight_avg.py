@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import swa_utils
 
 from fulmen._torch.private import is_batch_norm
+from fulmen.callbacks.averages import has_same_tensors, widen
 from fulmen.callbacks.weight_averaging import refuse_sharding
 from fulmen.core.callback import Callback
 from fulmen.core.optimizer import LRSchedulerConfig
@@ -25,17 +27,31 @@ if TYPE_CHECKING:
 class SWALR(swa_utils.SWALR):
     """torch's, without the function that torch 2.9 keeps in its state, which a weights-only load would refuse."""
 
+    given_rates: Sequence[float] = ()  # by group, also for groups that are yet to be added
+
+    def get_lr(self) -> Any:
+        for index, group in enumerate(self.optimizer.param_groups):
+            if "swa_lr" not in group:
+                group["swa_lr"] = _rate_of_group(self.given_rates, index)
+        return super().get_lr()
+
     def state_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in super().state_dict().items() if key != "anneal_func"}
+        return {key: it for key, it in super().state_dict().items() if key not in ("anneal_func", "given_rates")}
+
+
+def _rate_of_group(rates: Sequence[float], index: int) -> float:
+    return rates[min(index, len(rates) - 1)]
 
 
 class StochasticWeightAveraging(Callback):
     """From `swa_epoch_start` (an epoch, or a share of `max_epochs`), anneals to `swa_lrs` and averages each epoch.
 
-    The model ends with the average. If it has batch norm, one more epoch of forward passes renews the statistics.
+    The model ends with the average, also if the fit stops early. If it has batch norm, one more epoch of forward passes
+    renews the statistics.
     """
 
     _accumulate_grad_batches: int | None = None  # the Trainer's own, while the statistics are renewed
+    _saved_average: dict[str, Any] | None = None  # a checkpoint's, until the fit starts
 
     def __init__(
         self,
@@ -65,7 +81,7 @@ class StochasticWeightAveraging(Callback):
         self._avg_fn = avg_fn or self.avg_fn
         self._device = device
         self.n_averaged: Any = None
-        self.momenta: dict[torch.nn.Module, float | None] = {}
+        self.momenta: dict[Any, float | None] = {}
         self._average_model: Any = None
         self._swa_scheduler: SWALR | None = None
         self._scheduler_state: dict[str, Any] | None = None
@@ -92,13 +108,20 @@ class StochasticWeightAveraging(Callback):
         if stage == "fit":
             refuse_sharding(self, trainer)
             pl_module.configure_model()  # the copy needs every layer
-            self._average_model = copy.deepcopy(pl_module)
-            self._swa_scheduler = None
+            self._copy(pl_module)
+            self._swa_scheduler = self.n_averaged = None
+
+    def _copy(self, pl_module: LightningModule) -> None:
+        self._average_model = copy.deepcopy(pl_module)
+        widen(self._average_model)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if len(trainer.optimizers) != 1 or len(trainer.lr_scheduler_configs) > 1:
             raise MisconfigurationException("StochasticWeightAveraging takes one optimizer and at most one scheduler.")
-        self._max_epochs = trainer.max_epochs or 0
+        if self._saved_average is not None and not has_same_tensors(self._average_model, pl_module):
+            self._copy(pl_module)  # which has the layers of the module's own `setup` by now
+            self._average_model.load_state_dict(self._saved_average)
+        self._max_epochs, self._saved_average = trainer.max_epochs or 0, None
         if isinstance(self._swa_epoch_start, float):
             if self._max_epochs == -1:
                 raise MisconfigurationException("With `max_epochs=-1`, give `swa_epoch_start` as a whole epoch.")
@@ -111,11 +134,15 @@ class StochasticWeightAveraging(Callback):
     def _start_averaging(self, trainer: Trainer, pl_module: LightningModule) -> None:
         optimizer = trainer.optimizers[0]
         groups = optimizer.param_groups
-        rates = self._swa_lrs if isinstance(self._swa_lrs, list) else [self._swa_lrs] * len(groups)
+        given = self._swa_lrs if isinstance(self._swa_lrs, list) else [self._swa_lrs]
+        if isinstance(self._swa_lrs, list) and len(given) < len(groups) and self._scheduler_state is None:
+            raise MisconfigurationException(f"`swa_lrs` has {len(given)} rates for {len(groups)} parameter groups.")
+        rates = [_rate_of_group(given, index) for index in range(len(groups))]
         for group, rate in zip(groups, rates, strict=False):
             group["initial_lr"] = rate
         last_epoch = (trainer.max_epochs or 0) if self._annealing_strategy == "cos" else -1
         self._swa_scheduler = SWALR(optimizer, rates, self._annealing_epochs, self._annealing_strategy, last_epoch)  # type: ignore[arg-type]
+        self._swa_scheduler.given_rates = given
         if self._scheduler_state is not None:
             self._swa_scheduler.load_state_dict(self._scheduler_state)
             self._scheduler_state = None
@@ -136,7 +163,10 @@ class StochasticWeightAveraging(Callback):
         if self.swa_start <= epoch <= self.swa_end:
             if self._swa_scheduler is None:
                 self._start_averaging(trainer, pl_module)
-            if epoch > self._latest_update_epoch:
+            if not self.n_averaged and not has_same_tensors(self._average_model, pl_module):
+                self._copy(pl_module)
+                self._average_model.to(self._device or pl_module.device)
+            if epoch > self._latest_update_epoch and not any(map(is_lazy, pl_module.parameters())):
                 self.update_parameters(self._average_model, pl_module, self.n_averaged, self._avg_fn)
                 self._latest_update_epoch = epoch
         elif epoch == self.swa_end + 1 and self.n_averaged is not None and not trainer.fit_loop.restarting:
@@ -146,23 +176,43 @@ class StochasticWeightAveraging(Callback):
 
     def _start_renewal(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._average_batch_norm_evenly(pl_module)
-        trainer.fit_loop.epoch_loop.train_step.skips_backward = True
+        trainer._skips_backward = True
         pl_module.zero_grad()  # the optimizer still steps, and would apply the last gradients to the average
         self._accumulate_grad_batches = self._accumulate_grad_batches or trainer.accumulate_grad_batches
         if trainer.dialect.swa_renews_in_one_step and isinstance(trainer.num_training_batches, int):
             trainer.accumulate_grad_batches = trainer.num_training_batches
 
     def on_train_epoch_end(self, trainer: Trainer, *args: Any) -> None:
-        trainer.fit_loop.epoch_loop.train_step.skips_backward = False
+        trainer._skips_backward = False
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trainer.fit_loop.epoch_loop.train_step.skips_backward = False
+        trainer._skips_backward = False
+        self._end_on_average(trainer, pl_module)
+
+    def _end_on_average(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        has_batch_norm = self.pl_module_contains_batch_norm(pl_module)
+        is_renewed = self._accumulate_grad_batches is not None or trainer.current_epoch > self.swa_end + 1
+        if self._max_epochs != -1 and has_batch_norm:
+            trainer.fit_loop.max_epochs = self._max_epochs
         if self._accumulate_grad_batches is not None:
             trainer.accumulate_grad_batches, self._accumulate_grad_batches = self._accumulate_grad_batches, None
-            trainer.fit_loop.max_epochs = self._max_epochs
             self.reset_momenta()
-        elif trainer.current_epoch - 1 == self.swa_end and self.n_averaged is not None:
+        if self.n_averaged:
             self.transfer_weights(self._average_model, pl_module)
+            if has_batch_norm and not is_renewed:  # the fit has stopped before the epoch for that
+                self._renew_at_once(trainer, pl_module)
+
+    def _renew_at_once(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._average_batch_norm_evenly(pl_module)
+        for layer in self.momenta:
+            if layer.num_batches_tracked is not None and layer.training:
+                layer.num_batches_tracked.zero_()  # the first batch then replaces the statistics
+        trainer._skips_backward = True
+        try:
+            trainer._run_forward_passes()
+        finally:
+            trainer._skips_backward = False
+            self.reset_momenta()
 
     @staticmethod
     def transfer_weights(src_pl_module: nn.Module, dst_pl_module: nn.Module) -> None:
@@ -194,7 +244,11 @@ class StochasticWeightAveraging(Callback):
         is_first = not n_averaged
         for average, current in zip(average_model.parameters(), model.parameters(), strict=True):
             mean, new = average.detach(), current.detach().to(average.device)
-            mean.copy_(new if is_first else avg_fn(mean, new, n_averaged.to(mean.device)))
+            mean.copy_(
+                new
+                if is_first or not (mean.is_floating_point() or mean.is_complex())
+                else avg_fn(mean, new, n_averaged.to(mean.device))
+            )
         n_averaged.add_(1)
 
     @staticmethod
@@ -215,4 +269,5 @@ class StochasticWeightAveraging(Callback):
         self._latest_update_epoch = state_dict["latest_update_epoch"]
         self._scheduler_state = state_dict["scheduler_state"]
         if self._average_model is not None and state_dict["average_model_state"] is not None:
-            self._average_model.load_state_dict(state_dict["average_model_state"])
+            self._saved_average = state_dict["average_model_state"]
+            self._average_model.load_state_dict(self._saved_average, strict=False)

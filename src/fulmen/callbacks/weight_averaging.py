@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import itertools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.optim.swa_utils import AveragedModel
 
 from fulmen._torch.private import is_dtensor
+from fulmen.callbacks.averages import Average, has_same_tensors, tensors_of
 from fulmen.core.callback import Callback
 from fulmen.runtime.state import plain_key
 from fulmen.runtime.strategies.sharded import ShardedStrategy, reshard
@@ -32,10 +32,6 @@ def refuse_sharding(callback: Callback, trainer: Trainer) -> None:
         )
 
 
-def _tensors(module: torch.nn.Module) -> Any:
-    return itertools.chain(module.parameters(), module.buffers())
-
-
 class _Shards(torch.nn.Module):
     """This rank's shards of a module's tensors, as a plain module that shares their memory and can be copied."""
 
@@ -56,11 +52,12 @@ class WeightAveraging(Callback):
     """Keeps a `torch.optim.swa_utils.AveragedModel`, which takes all the arguments; `should_update` says when.
 
     From its first update on, the average is what validation sees, what checkpoints hold as `state_dict`, and
-    what the model holds after the fit. Under FSDP, each rank averages its own shards.
+    what the model holds after the fit. It is kept in at least float32. Under FSDP, each rank averages its own shards.
     """
 
     _swapped = False
     _is_sharded = False
+    _trained: Sequence[torch.Tensor] = ()  # the module's own tensors, while it holds the average
 
     def __init__(self, device: torch.device | str | int | None = None, use_buffers: bool = True, **kwargs: Any) -> None:
         self._device = torch.device(device) if isinstance(device, str) else device
@@ -85,17 +82,17 @@ class WeightAveraging(Callback):
         if not self._is_sharded:
             refuse_sharding(self, trainer)
             pl_module.configure_model()  # the copy needs every layer
-            device = pl_module.device if self._device is None else self._device
-            self._average_model = AveragedModel(pl_module, device, use_buffers=self._use_buffers, **self._kwargs)
+            self._copy(pl_module, pl_module.device if self._device is None else self._device)
+
+    def _copy(self, module: torch.nn.Module, device: Any) -> None:
+        self._average_model = Average(module, device, use_buffers=self._use_buffers, **self._kwargs)
 
     def _live(self, pl_module: LightningModule) -> torch.nn.Module:
-        """What is averaged. The average of shards is made on first use, as they do not exist yet in `setup`."""
-        if not self._is_sharded:
-            return pl_module
-        shards = _Shards(pl_module)
-        if self._average_model is None:
-            self._average_model = AveragedModel(shards, self._device, use_buffers=self._use_buffers, **self._kwargs)
-        return shards
+        """What is averaged. Shards, lazy weights and the layers of the module's `setup` come after our `setup`."""
+        live = _Shards(pl_module) if self._is_sharded else pl_module
+        if self._average_model is None or not (self._has_average or has_same_tensors(self._average_model.module, live)):
+            self._copy(live, self._device)
+        return live
 
     def _update(self, pl_module: LightningModule) -> None:
         live = self._live(pl_module)
@@ -117,6 +114,9 @@ class WeightAveraging(Callback):
             self._latest_update_epoch = epoch
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._end_on_average(trainer, pl_module)
+
+    def _end_on_average(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._has_average:
             self._copy_average_to_current(pl_module)
 
@@ -141,18 +141,18 @@ class WeightAveraging(Callback):
         if self._average_model is None:
             return
         current = average = checkpoint["state_dict"]
-        if self._has_average and self._is_sharded:
-            average = self._other_sharded_state(trainer, pl_module)
-        elif self._has_average:
-            average = self._average_model.module.state_dict()
-        average = {plain_key(name): value for name, value in average.items()}
         if self._swapped:
-            current, average = average, current
-        checkpoint["state_dict"], checkpoint["current_model_state"] = average, current
+            current = self._other_state(trainer, pl_module)
+        elif self._has_average and self._is_sharded:
+            average = self._other_state(trainer, pl_module)
+        if self._has_average and not self._is_sharded:
+            average = self._average_model.module.state_dict()
+        checkpoint["state_dict"] = {plain_key(name): value for name, value in average.items()}
+        checkpoint["current_model_state"] = current
         rest = self._average_model.state_dict().items()
         checkpoint["averaging_state"] = {name: value for name, value in rest if not name.startswith("module.")}
 
-    def _other_sharded_state(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
+    def _other_state(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
         """The weights that the module does not hold now, in the form in which the strategy saves them."""
         self._swap_models(pl_module)
         state = apply_to_collection(trainer.strategy.lightning_module_state_dict(), torch.Tensor, torch.clone)
@@ -165,6 +165,8 @@ class WeightAveraging(Callback):
         live = self._live(pl_module)
         self._average_model.module.load_state_dict(live.state_dict())
         if "current_model_state" in checkpoint:
+            if not self._is_sharded:  # a module in half precision has rounded it
+                self._average_model.module.load_state_dict(checkpoint["state_dict"], strict=False)
             self._average_model.load_state_dict(checkpoint["averaging_state"], strict=False)
             saved = checkpoint["current_model_state"]
             trainer.strategy.load_module_state_dict(pl_module, saved, strict=False)
@@ -172,14 +174,21 @@ class WeightAveraging(Callback):
             rank_zero_warn(f"The checkpoint holds no average, so {type(self).__name__} starts a new one.")
 
     def _swap_models(self, pl_module: LightningModule) -> None:
-        for average, current in zip(_tensors(self._average_model.module), _tensors(self._live(pl_module)), strict=True):
-            kept = average.data.clone()
-            average.data.copy_(current.data)
-            current.data.copy_(kept)
+        """The average itself stays where it is, since the module's dtype may be too narrow to give it back."""
+        live = list(tensors_of(self._live(pl_module)))
+        if self._swapped:
+            for current, trained in zip(live, self._trained, strict=True):
+                current.data.copy_(trained)
+            self._trained = ()
+        else:
+            pairs = zip(live, tensors_of(self._average_model.module), strict=True)
+            self._trained = [current.data.to(average.device, copy=True) for current, average in pairs]
+            self._copy_average_to_current(pl_module)
         self._swapped = not self._swapped
 
     def _copy_average_to_current(self, pl_module: LightningModule) -> None:
-        for average, current in zip(_tensors(self._average_model.module), _tensors(self._live(pl_module)), strict=True):
+        live = self._live(pl_module)
+        for average, current in zip(tensors_of(self._average_model.module), tensors_of(live), strict=True):
             current.data.copy_(average.data)
 
 

@@ -336,12 +336,10 @@ class LightningCLI:
             if chosen_scheduler:
                 rank_zero_warn("The config's lr_scheduler has no effect, because it names no optimizer.")
             return
-        optimizer = instantiate.instantiate_class(self.model.parameters(), chosen_optimizer)
-        scheduler = instantiate.instantiate_class(optimizer, chosen_scheduler) if chosen_scheduler else None
         if is_overridden("configure_optimizers", self.model, LightningModule):
             rank_zero_warn(f"The config's optimizer replaces {type(self.model).__name__}.configure_optimizers.")
         self.model.configure_optimizers = functools.partial(
-            self.configure_optimizers, self.model, optimizer=optimizer, lr_scheduler=scheduler
+            _build_optimizers, self.configure_optimizers, self.model, chosen_optimizer, chosen_scheduler
         )
 
     def _chosen(self, offered: dict[str, tuple[Any, str]]) -> Any:
@@ -382,3 +380,10 @@ def _specification(cls: type, settings: Any) -> dict[str, Any]:
 
 def _as_list(value: Any) -> list[Any]:
     return [item for item in (value if isinstance(value, (list, tuple)) else [value]) if item is not None]
+
+
+def _build_optimizers(configure: Callable[..., Any], model: LightningModule, optimizer: Any, scheduler: Any) -> Any:
+    """The Trainer calls this once the model has all its layers, also those from `setup` and `configure_model`."""
+    optimizer = instantiate.instantiate_class(model.parameters(), optimizer)
+    scheduler = instantiate.instantiate_class(optimizer, scheduler) if scheduler else None
+    return configure(model, optimizer=optimizer, lr_scheduler=scheduler)

@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from fulmen._torch.shortcuts import zero_grad
+from fulmen.core.schedules import Sizing, sizing_of
 from fulmen.names.paths import names_of_lightning
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice, did_you_mean
 from fulmen.utilities.overrides import default_hook, is_overridden
@@ -28,6 +29,7 @@ class LRSchedulerConfig:
     monitor: str | None = None
     strict: bool = True
     opt_idx: int | None = dataclasses.field(default=None, compare=False)  # only 1.9 has it
+    sizing = cast(Sizing | None, None)  # of a scheduler that was given no interval. It is no field, nor a key.
 
 
 def _nothing() -> None:
@@ -162,10 +164,8 @@ def _scheduler_config(entry: Any, monitor: str | None, module: Any, optimizers: 
         raise MisconfigurationException(f"{name} needs a metric: add a 'monitor' key to the dict that holds it.")
     if not callable(getattr(scheduler, "step", None)) and not is_overridden("lr_scheduler_step", module):
         raise MisconfigurationException(f"{name} has no `step`. Override `lr_scheduler_step` to say how to step it.")
-    if type(scheduler).__name__ == "OneCycleLR" and config.interval == "epoch":
-        rank_zero_warn(
-            "OneCycleLR is stepped once an epoch. It usually wants 'interval': 'step'.", category=RuntimeWarning
-        )
+    if "interval" not in given and not config.reduce_on_plateau:
+        config.sizing = sizing_of(scheduler)
     return config
 
 

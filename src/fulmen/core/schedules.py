@@ -1,7 +1,8 @@
 """Keeping learning rate schedulers in step with changes to their optimizer, which they copy from only once."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
@@ -13,6 +14,8 @@ _RATE_LISTS = ("base_lrs", "max_lrs")
 _OTHER_KEYS = ("max_momentum", "base_momentum")
 _OTHER_LISTS = ("lr_lambdas", "base_momentums", "max_momentums")
 
+_LENGTHS = ("total_steps", "T_max", "T_0", "total_iters", "step_size", "total_size", "milestones", "_milestones")
+
 
 def _flattened(schedulers: Iterable[Any]) -> Iterator[Any]:
     for scheduler in schedulers:
@@ -20,12 +23,57 @@ def _flattened(schedulers: Iterable[Any]) -> Iterator[Any]:
         yield from _flattened(inner_schedulers(scheduler))
 
 
-def set_rate(optimizer: Optimizer, schedulers: Iterable[Any], rate: float, has_begun: bool) -> None:
-    """Scale each group's schedule. `rate` becomes its present rate or, before training, the one it is built on."""
-    schedulers = list(_flattened(schedulers))
-    for index, group in enumerate(optimizer.param_groups):
-        is_one_cycle = "min_lr" in group
-        base = float(group["lr"] if has_begun else group.get("max_lr" if is_one_cycle else "initial_lr", group["lr"]))
+class Sizing(NamedTuple):
+    """What a new scheduler shows of the time that it spans."""
+
+    lengths: list[float]  # of its phases, and of them all
+    names_steps: bool  # whether its own arguments call those steps
+
+
+def sizing_of(scheduler: Any) -> Sizing:
+    parts, named = list(_flattened([scheduler])), []
+    for part in parts:
+        own = getattr(part, "__dict__", {})
+        named += [(name, value) for name, value in own.items() if name in _LENGTHS or name.endswith("_steps")]
+        named += [item for function in own.get("lr_lambdas", ()) for item in _bound_in(function)]
+    lengths = [
+        (name, it)
+        for name, value in named
+        for it in (value if isinstance(value, list | tuple | dict) else [value])
+        if type(it) in (int, float) and it > 1
+    ]
+    phases = [length for name, length in lengths if name in ("T_max", "total_iters")]
+    names_steps = any(name.endswith("steps") for name, _ in lengths)
+    return Sizing([length for _, length in lengths] + [sum(phases)] * (len(phases) > 1), names_steps)
+
+
+def _bound_in(function: Any) -> Iterator[tuple[str, Any]]:
+    """The values that a `LambdaLR`'s function was made with, by name."""
+    yield from getattr(function, "keywords", {}).items()
+    for name, cell in (
+        zip(function.__code__.co_freevars, function.__closure__, strict=True) if _is_closure(function) else ()
+    ):
+        with contextlib.suppress(ValueError):  # a cell that is still empty
+            if type(cell.cell_contents) in (int, float):
+                yield name, cell.cell_contents
+
+
+def _is_closure(function: Any) -> bool:
+    return bool(getattr(function, "__closure__", None))
+
+
+def base_rates(optimizer: Optimizer, has_begun: bool) -> list[float]:
+    """Each group's present rate or, before training, the one that its schedule is built on."""
+    return [
+        float(group["lr"] if has_begun else group.get("max_lr" if "min_lr" in group else "initial_lr", group["lr"]))
+        for group in optimizer.param_groups
+    ]
+
+
+def set_rates(optimizer: Optimizer, schedulers: Iterable[Any], rates: list[float], has_begun: bool) -> None:
+    """Scale each group's schedule, so that these become the `base_rates`."""
+    schedulers, bases = list(_flattened(schedulers)), base_rates(optimizer, has_begun)
+    for index, (group, base, rate) in enumerate(zip(optimizer.param_groups, bases, rates, strict=True)):
         lists: list[Any] = [getattr(it, name, ()) for it in schedulers for name in _RATE_LISTS]
         places: list[Any] = [(group, key) for key in ("lr", *_RATE_KEYS) if key in group]
         for owner, key in places + [(it, index) for it in {id(it): it for it in lists}.values() if index < len(it)]:

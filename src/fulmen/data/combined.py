@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from fulmen._torch.private import stop_workers
+from fulmen.data.samplers import shuffle_for_next_cycle
 from fulmen.data.sizes import sized_len
 from fulmen.dialect import current_dialect
 from fulmen.utilities.apply_func import map_children
@@ -68,11 +69,19 @@ class CombinedPass:
                 self.exhausted[index] = True
                 if mode == "min_size" or all(self.exhausted):
                     raise StopIteration
-                if mode == "max_size_cycle":
-                    self.iterators[index] = self.begin(index)
-                item = next(self.iterators[index]) if mode == "max_size_cycle" else None
+                item = self._begin_again(index) if mode == "max_size_cycle" else None
             items.append(item)
+        if mode == "max_size_cycle" and any(item is _END for item in items):
+            raise RuntimeError(
+                f"Loader {[it is _END for it in items].index(True)} is to be cycled beside longer ones, but it gives no"
+                " batch. It is empty, or can be read only once. Leave it out, or use CombinedLoader(mode='max_size')."
+            )
         return _shaped_like(self.combined.iterables, iter(items))
+
+    def _begin_again(self, index: int) -> Any:
+        shuffle_for_next_cycle(self.combined.flattened[index])
+        self.iterators[index] = self.begin(index)
+        return next(self.iterators[index], _END)
 
 
 class CombinedLoader:

@@ -2,12 +2,14 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from threading import get_ident
 from typing import Any
 
+from torch.utils.data import DataLoader, default_collate
+
 from fulmen.data.combined import CombinedLoader, CombinedPass
-from fulmen.data.samplers import epoch_samplers
+from fulmen.data.samplers import epoch_samplers, planned_samples
 from fulmen.data.stream import Stream, begin_pass, is_stateful
 from fulmen.data.waits import fetch_of_thread, fetching, note_failed_fetch
 from fulmen.utilities.seed import rng_state, set_rng_state
@@ -35,6 +37,13 @@ class Feed:
         for loader in self.combined.flattened:
             for sampler in epoch_samplers(loader):
                 sampler.set_epoch(epoch)
+
+    def sample_counter(self) -> Callable[[], int | None] | None:
+        """What tells the samples in the latest batch, where a collate function of the user's may have hidden that."""
+        loader = self.combined.flattened[0]
+        if self._single and isinstance(loader, DataLoader) and loader.collate_fn is not default_collate:
+            return lambda: planned_samples(loader, self.fetched - 1)
+        return None
 
     def _begin(self, index: int) -> Iterator[Any]:
         loader = self.combined.flattened[index]

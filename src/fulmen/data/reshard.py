@@ -95,7 +95,8 @@ def remaining_batches(
                 twin = with_attributes(twin, batch_sampler=BatchSampler(old.sampler, size, old.drop_last))
             elif size != describe_sizes(twin).get(BATCH_SIZE) and size is not None:
                 return None
-            batches = _index_batches(twin, position)
+            draws = position if getattr(index_sampler(twin), "source", None) is None else positions[0]
+            batches = _index_batches(twin, draws)  # all ranks took their strides of the first one's draws
             if len(positions) > 1 and not getattr(sampler := index_sampler(twin), "drop_last", False):
                 padding = sum(map(len, batches)) - len(range(old_rank, len(sampler.dataset), len(positions)))
                 batches[-1] = batches[-1][: len(batches[-1]) - max(padding, 0)]

@@ -5,16 +5,29 @@ import copy
 import inspect
 import math
 import os
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
-from fulmen.data.sizes import has_iterable_dataset, has_len
+from fulmen.data.sizes import has_iterable_dataset, has_len, sized_len
 from fulmen.dialect import current_dialect
+from fulmen.runtime.ranks.control import compare_with_others
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.seed import isolate_rng
+
+_STOCK_ORDERS = [it.__iter__ for it in (SequentialSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler)]
+_CYCLE_STRIDE = 1_000_003  # added to a sampler's epoch, to reach an order that no later epoch has
 
 
 class ShardSampler(DistributedSampler):
@@ -36,8 +49,18 @@ class ShardSampler(DistributedSampler):
         positions = list(super().__iter__())[: len(self)]  # padding is the tail of the last ranks
         if self.source is None:
             return iter(positions)
-        drawn = list(self.source)
+        drawn = self._as_first_rank_drew(list(self.source))
         return iter([drawn[position] for position in positions])
+
+    def _as_first_rank_drew(self, drawn: list[Any]) -> list[Any]:
+        """The ranks' generators may differ, and strides through different draws would overlap."""
+        if self.num_replicas == 1:
+            return drawn
+        checksum = zlib.crc32(repr(drawn[:: len(drawn) // 1000 + 1]).encode())
+        everyone = compare_with_others("a sampler's draws", (len(drawn), checksum, self.rank)) or []
+        if len({it[:2] for it in everyone}) < 2 or len({it[0] for it in everyone}) > 1:
+            return drawn
+        return (compare_with_others("the first rank's draws", None if self.rank else drawn) or [drawn])[0]
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
@@ -135,15 +158,17 @@ def distribute(loader: Any, sampler_kwargs: dict[str, Any] | None, mode: str) ->
     """The loader, reading this rank's share of the data.
 
     Modes: "train" always shuffles and pads. "padded" pads, and shuffles if the loader did. "evaluate" and "predict"
-    give each sample to one rank only, and "evaluate" evens out the number of steps.
+    give each sample to one rank only, and "evaluate" evens out the number of steps. The order of a sampler that the
+    user wrote is always kept.
     """
-    if sampler_kwargs is None or not is_map_loader(loader) or isinstance(index_sampler(loader), DistributedSampler):
+    if sampler_kwargs is None or not is_map_loader(loader) or is_shared_out(loader):
         return loader
     original = index_sampler(loader)
+    is_stock = getattr(type(original), "__iter__", None) in _STOCK_ORDERS
     padded = mode in ("train", "padded")
     kwargs = {
         "seed": int(os.environ.get("PL_GLOBAL_SEED", 0)),
-        "shuffle": mode == "train" or isinstance(original, RandomSampler),
+        "shuffle": is_stock and (mode == "train" or isinstance(original, RandomSampler)),
         **sampler_kwargs,
     }
     if not _yields_each_index_once(original, loader.dataset) or (
@@ -160,12 +185,45 @@ def distribute(loader: Any, sampler_kwargs: dict[str, Any] | None, mode: str) ->
         vars(twin)["batch_sampler"] = AlignedBatchSampler(sampler, batches.batch_size, drop_last=False)
     if _keeps_its_batches(twin.batch_sampler, batches):
         # Its batches cover all the data, so whole batches are dealt out. Resuming cannot share those out anew.
-        twin = with_attributes(loader, batch_sampler=ShardSampler(None, batches, padded, **kwargs))
+        twin = with_attributes(loader, batch_sampler=ShardSampler(None, batches, padded, **kwargs | {"shuffle": False}))
         return twin if reads_its_samplers(twin) else built_anew(twin, has_plain_batches=False)
     if not reads_its_samplers(twin):
         return built_anew(twin, has_plain_batches=loader.batch_size is not None or batches is None)
     vars(twin)["_undistributed"] = loader
     return twin
+
+
+def is_shared_out(loader: Any) -> bool:
+    """Whether the loader's sampler gives one rank's share: it is torch's distributed one, or has its attributes."""
+    if not is_map_loader(loader):
+        return False
+    samplers = (index_sampler(loader), loader.batch_sampler)
+    return any(isinstance(it, DistributedSampler) or _names_a_rank(it) for it in samplers)
+
+
+def _names_a_rank(sampler: Any) -> bool:
+    count = getattr(sampler, "num_replicas", None) or getattr(sampler, "world_size", None)
+    return type(count) is int and count > 1 and type(getattr(sampler, "rank", None)) is int
+
+
+def shuffle_for_next_cycle(loader: Any) -> None:
+    """A distributed sampler has one order for each epoch, which a loader that is cycled within one would repeat."""
+    if is_map_loader(loader) and type(sampler := index_sampler(loader)) in (DistributedSampler, ShardSampler):
+        sampler.epoch += _CYCLE_STRIDE
+
+
+def planned_samples(loader: Any, batch_idx: int) -> int | None:
+    """How many samples the loader puts in one of its batches, if its samplers say."""
+    batches = loader.batch_sampler
+    batches = batches._batch_sampler if type(batches) is RecordingBatchSampler else batches
+    if type(batches) not in (BatchSampler, AlignedBatchSampler):
+        return None
+    size, samples = batches.batch_size, sized_len(batches.sampler) if is_map_loader(loader) else None
+    if samples is None or samples > (batch_idx + 1) * size:
+        return size
+    first = (samples - 1) // size  # of the last batch, which may have been split in two
+    last = batches_in_steps(range(samples - first * size), size, len(batches) - first)
+    return len(last[batch_idx - first]) if 0 <= batch_idx - first < len(last) else None
 
 
 def _yields_each_index_once(sampler: Any, dataset: Any) -> bool:
@@ -181,13 +239,6 @@ def _keeps_its_batches(twin: Any, original: Any) -> bool:
     if twin is None or type(twin).__iter__ in (BatchSampler.__iter__, AlignedBatchSampler.__iter__):
         return False
     return _constructor_arguments(original) is None and not reads_its_sampler(twin)
-
-
-def without_shuffling(loader: Any) -> Any:
-    """The loader in a fixed order, for overfitting on its first batches."""
-    if not is_map_loader(loader) or not isinstance(index_sampler(loader), RandomSampler):
-        return loader
-    return with_sampler(loader, SequentialSampler(loader.dataset))
 
 
 def epoch_samplers(loader: Any) -> list[Any]:

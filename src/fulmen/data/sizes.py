@@ -63,3 +63,41 @@ def extract_batch_size(batch: Any, warn: bool = True) -> int:
             " batch size. To choose, call `self.log(..., batch_size=n)`."
         )
     return size
+
+
+def _is_alike(items: Any) -> bool:
+    """Whether this is a list whose items could each be one sample's."""
+    if type(items) not in (list, tuple):
+        return False
+    return len({(type(it), getattr(it, "ndim", None), getattr(it, "dtype", None)) for it in items}) == 1
+
+
+def _fields(batch: Any) -> list[Any]:
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        return [getattr(batch, field.name) for field in dataclasses.fields(batch)]
+    return list(batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ())
+
+
+def _lists_a_sample(items: Any) -> bool:
+    """Whether this is a list that no collate function has stacked: it holds single numbers, or tensors that differ."""
+    if not _is_alike(items):
+        return False
+    is_single = [isinstance(it, int | float | str) or getattr(it, "ndim", 1) == 0 for it in items]
+    return all(is_single) or (isinstance(items[0], Tensor) and len({len(it) for it in items}) > 1)
+
+
+def count_samples(batch: Any, planned: int | None = None, warn: bool = False) -> int:
+    """A batch's weight in a mean. `planned` is how many samples its loader gave to the collate function.
+
+    The first tensor's leading dimension is the answer, unless the batch shows that tensor to be one sample's.
+    """
+    fields = _fields(batch)
+    if planned and next(_leading_sizes(batch), None) != planned:
+        lengths = {len(it) for it in (batch, *fields) if _is_alike(it)} | set(_leading_sizes(batch))
+        if planned in lengths:
+            return planned
+    elif not planned and fields and _is_alike(first := fields[0]):
+        is_parallel = all(sized_len(it) == len(first) for it in fields)
+        if is_parallel and any(map(_lists_a_sample, fields)):
+            return len(first)
+    return extract_batch_size(batch, warn)

@@ -18,6 +18,7 @@ from fulmen._torch.private import has_running_workers, index_source, skipping_ba
 from fulmen._torch.shortcuts import without_profiler_range
 from fulmen.data.in_memory import indexed_batches
 from fulmen.data.randomness import Randomness, global_checksums
+from fulmen.data.repeats import Watch
 from fulmen.data.reshard import (
     BATCH_SIZE,
     WORKERS,
@@ -68,6 +69,7 @@ class Stream:
     """An iterator over the current pass of a loader, which knows its position."""
 
     is_reading = False  # whether a call into the loader is under way, or has failed
+    watch: tuple[Watch, str] | None = None  # for the next pass, with the advice to give if its readers repeat it
     _was_cut_off = False
     _noting: WorkerStates | None = None  # of the current pass's workers; `_workers` is that of persistent ones
 
@@ -91,6 +93,8 @@ class Stream:
         self._may_be_stale = self.consumed > 0 and not self.finished
         self.plan, self._was_cut_off, self.is_reading = None, False, True
         self._begin()
+        if self.watch is not None:
+            self._iterator, self.watch = self.watch[0].refusing(self._iterator, self.watch[1]), None
         self.is_reading = False
         return self
 
@@ -331,6 +335,9 @@ class Stream:
         """This rank's position, given those of all the ranks that saved."""
         changed = self._changed_sizes(positions[0])
         same_shares = has_same_shares(self.loader, positions, world)
+        before, now = positions[0]["sharding"], describe_sharding(self.loader)
+        if within_pass and before and now and before["shuffle"] != now["shuffle"]:
+            self.inexact.append("the sampler's order has changed, so samples of this epoch may be skipped or repeated")
         if same_shares and not changed - {WORKERS}:
             return positions[rank]
         if not same_shares:

@@ -21,7 +21,7 @@ from fulmen.data.sizes import has_iterable_dataset, sized_len
 from fulmen.utilities.exceptions import MisconfigurationException
 
 
-class _SharedRandomness:
+class SharedRandomness:
     """A context in which the global generators are the stream's own. It can be entered many times."""
 
     def __init__(self, seed: int) -> None:
@@ -65,7 +65,7 @@ class StreamShare(IterableDataset):
 
     def __iter__(self) -> Iterator[Any]:
         start, step = self._positions(getattr(get_worker_info(), "id", 0))
-        randomness, end = _SharedRandomness((self.seed + int(self.epoch)) % 2**32), object()
+        randomness, end = SharedRandomness((self.seed + int(self.epoch)) % 2**32), object()
         with randomness, outside_worker():
             mine = itertools.islice(self.stream, start, None, step)
         while True:

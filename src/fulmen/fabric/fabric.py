@@ -16,9 +16,13 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from fulmen._torch.private import is_compiled, uncompiled
+from fulmen.data.repeats import Watch
 from fulmen.data.samplers import distribute
+from fulmen.data.splits import check_same_split
 from fulmen.dialect import current_dialect
+from fulmen.fabric.drift import DriftWatch, Replicas
 from fulmen.fabric.loader import _FabricDataLoader, resume_together
+from fulmen.fabric.shares import ExactShare
 from fulmen.fabric.wrappers import (
     _FabricModule,
     _FabricOptimizer,
@@ -28,9 +32,11 @@ from fulmen.fabric.wrappers import (
 )
 from fulmen.runtime import buckets
 from fulmen.runtime.accelerators import Accelerator
+from fulmen.runtime.ranks.control import compare_with_others
 from fulmen.runtime.resolve import resolve
 from fulmen.runtime.state import collect_state, following_parameters, restore_state
 from fulmen.runtime.strategies.base import Strategy
+from fulmen.runtime.strategies.ddp import DDPStrategy
 from fulmen.utilities.apply_func import apply_to_collection, move_data_to_device, read_scalars
 from fulmen.utilities.exceptions import check_choice
 from fulmen.utilities.imports import entry_point_callbacks
@@ -127,6 +133,10 @@ class Fabric:
         """Whether this is the first process of the job."""
         return self._strategy.is_global_zero
 
+    @functools.cached_property
+    def _replicas(self) -> Replicas:
+        return Replicas()
+
     @property
     def loggers(self) -> list[Any]:
         """All loggers."""
@@ -190,13 +200,20 @@ class Fabric:
             # The context holds the arguments that the user gave to `torch.compile`.
             inner = module if inner is original else module.dynamo_ctx(inner)  # type: ignore[operator]
         wrapper = _FabricModule(inner, self._strategy, original)
-        wrapped = [_FabricOptimizer(optimizer, self._strategy, self._callbacks) for optimizer in stepped]
+        self._replicas.add(wrapper._replica)
+        wrapped = list(map(self._stand_in_for, stepped))
         if hasattr(original, "_fabric"):  # a LightningModule
             original.fabric, original._fabric_optimizers = self, wrapped
             if not any(callback is original for callback in self._callbacks):
                 self._callbacks.append(original)
         self.call("on_after_setup", fabric=self, module=wrapper)
         return (wrapper, *wrapped, *([] if scheduler is None else [scheduler])) if optimizers else wrapper
+
+    def _stand_in_for(self, optimizer: Optimizer) -> _FabricOptimizer:
+        stand_in = _FabricOptimizer(optimizer, self._strategy, self._callbacks)
+        if isinstance(self._strategy, DDPStrategy) and self.world_size > 1:
+            stand_in._drift = DriftWatch(optimizer, self._replicas)
+        return stand_in
 
     def _wrap(self, module: Module, optimizers: list[Optimizer], scheduler: Any) -> Any:
         if not optimizers:
@@ -214,8 +231,7 @@ class Fabric:
         self._check_unwrapped(*optimizers)
         if any(parameter.is_meta for optimizer in optimizers for parameter in self._precision.main_params(optimizer)):
             raise RuntimeError("An optimizer holds parameters on the meta device. Build it after `setup_module`.")
-        strategy = self._strategy
-        wrapped = [_FabricOptimizer(strategy.setup_optimizer(each), strategy, self._callbacks) for each in optimizers]
+        wrapped = [self._stand_in_for(self._strategy.setup_optimizer(each)) for each in optimizers]
         return wrapped[0] if len(wrapped) == 1 else tuple(wrapped)
 
     def setup_dataloaders(
@@ -231,13 +247,19 @@ class Fabric:
         for loader in dataloaders:
             if not isinstance(loader, DataLoader):
                 raise TypeError(f"setup_dataloaders takes torch's DataLoader, not {type(loader).__name__}.")
-            if use_distributed_sampler and replace_sampler:
-                loader = distribute(loader, strategy.distributed_sampler_kwargs, mode="padded")
+            ranks = strategy.distributed_sampler_kwargs if use_distributed_sampler and replace_sampler else None
+            exact = ExactShare.if_needed(loader, ranks, strategy, self._replicas)
+            loader = distribute(loader, ranks, mode="padded") if exact is None else exact.loader
+            if ranks is not None and ranks["num_replicas"] > 1:
+                compare = functools.partial(compare_with_others, "the split of the data")
+                check_same_split([loader], compare, "pass `use_distributed_sampler=False`")
             if loader.worker_init_fn is None and os.environ.get("PL_SEED_WORKERS") == "1":
                 loader.worker_init_fn = functools.partial(pl_worker_init_function, rank=self.global_rank)
             device = self.device if move_to_device else None
             wrapped.append(_FabricDataLoader(strategy.process_dataloader(loader), device))
-            wrapped[-1]._rank_and_world = self.global_rank, self.world_size
+            wrapped[-1]._rank_and_world, wrapped[-1]._exact = (self.global_rank, self.world_size), exact
+            if use_distributed_sampler and replace_sampler:
+                wrapped[-1]._watch = Watch.if_needed(loader, ranks["rank"] if ranks and self.world_size > 1 else None)
         return wrapped[0] if len(wrapped) == 1 else wrapped
 
     def _check_unwrapped(self, *objects: Any, needs_ranks: bool = True) -> None:

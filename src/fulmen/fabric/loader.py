@@ -5,10 +5,14 @@ from typing import Any
 
 import torch
 
+from fulmen.data.repeats import Watch
 from fulmen.data.samplers import epoch_samplers
 from fulmen.data.stream import Position, Stream, warn_inexact
+from fulmen.fabric.shares import ExactShare
 from fulmen.utilities.apply_func import move_data_to_device
 from fulmen.utilities.seed import rng_state, set_rng_state
+
+_KEEP_REPEATS = "To keep the repeats, call `setup_dataloaders` with `use_distributed_sampler=False`."
 
 
 class _EpochListener:
@@ -39,6 +43,9 @@ class _EpochListener:
 class _FabricDataLoader:
     """A loader with the original's attributes and length. In the state of `Fabric.save`, it keeps its position."""
 
+    _exact: ExactShare | None = None
+    _watch: Watch | None = None  # for the first pass over a stream
+
     def __init__(self, dataloader: Any, device: torch.device | None = None) -> None:
         self._dataloader, self._device = dataloader, device
         self._stream = Stream(dataloader)
@@ -63,9 +70,11 @@ class _FabricDataLoader:
         return getattr(object.__getattribute__(self, "_dataloader"), name)
 
     def __iter__(self) -> Iterator[Any]:
+        if self._exact is not None:
+            self._exact.begin_pass()
         stream, device = self._begin_pass(), self._device
         try:
-            for batch in stream:
+            for batch in stream if self._exact is None else self._exact.in_step(stream):
                 yield batch if device is None else move_data_to_device(batch, device)
         finally:
             stream.release()
@@ -80,6 +89,10 @@ class _FabricDataLoader:
             listener(self._epoch)
         self._forget_choices()
         self._stream = self._stream.branch()  # an earlier pass may still be in use, as in nested loops
+        watch, self._watch = self._watch, None
+        if watch is not None and resuming is None:
+            watch.share = watch.share if torch.is_grad_enabled() else None  # each rank may evaluate all on purpose
+            self._stream.watch = watch, _KEEP_REPEATS
         if resuming is None:
             return self._stream.start()
         self._seek(resuming, self._saved_rng.pop() if self._saved_rng else rng_state())

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from fulmen._torch.private import child_table, uncompiled
 from fulmen._torch.shortcuts import zero_grad
+from fulmen.fabric.drift import DriftWatch, Replica
 from fulmen.fabric.loader import _FabricDataLoader
 from fulmen.runtime.detour import through
 from fulmen.runtime.precision import Precision
@@ -27,6 +28,7 @@ class _FabricOptimizer:
 
     def __init__(self, optimizer: Optimizer, strategy: Strategy, callbacks: list[Any] | None = None) -> None:
         vars(self).update(_optimizer=optimizer, _strategy=strategy, _callbacks=[] if callbacks is None else callbacks)
+        vars(self)["_drift"] = None
         object.__setattr__(self, "__class__", _optimizer_class(type(optimizer)))  # type: ignore[arg-type]
 
     @property
@@ -38,7 +40,11 @@ class _FabricOptimizer:
         """Step, then call `on_after_optimizer_step` on Fabric's callbacks."""
         if closure is not None:
             kwargs["closure"] = closure
+        drift: DriftWatch | None = self._drift
+        suspects = drift.before_step() if drift is not None and drift.comparisons_left and closure is None else None
         result = self._strategy.optimizer_step(self._optimizer, **kwargs)
+        if drift is not None and suspects is not None:
+            drift.after_step(*suspects)
         for callback in self._callbacks:
             if callable(hook := getattr(callback, "on_after_optimizer_step", None)):
                 hook(strategy=self._strategy, optimizer=self._optimizer)
@@ -101,6 +107,7 @@ class _FabricModule(Module):
             _forward_module=forward_module,  # here too, where finding it costs nothing
             _original_module=original,
             _strategy=strategy,
+            _replica=Replica(original),
             _forward_methods={"training_step", "validation_step", "test_step", "predict_step"},
             _is_plain=type(strategy.precision) is Precision and not _needs_fabric_backward(strategy),
             _is_wrapped=uncompiled(forward_module) is not uncompiled(original) or strategy.wraps_in_place,
@@ -124,6 +131,7 @@ class _FabricModule(Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Cast the inputs, run the module in the precision's context, and cast the outputs back."""
+        self._replica.has_run = True
         if self._is_plain:
             return self._forward_module(*args, **kwargs)
         precision = self._strategy.precision
@@ -136,6 +144,9 @@ class _FabricModule(Module):
                 if tensor.grad_fn is not None:
                     tensor.register_hook(_refuse_bare_backward)
         return output
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_replica": Replica(state["_original_module"]), **state})
 
     def mark_forward_method(self, method: str | Callable[..., Any]) -> None:
         """Have a method, given by name or as it is, run through the strategy's wrapper as `forward` does."""

@@ -1,14 +1,12 @@
 """The torchmetrics objects inside a module. They accumulate by themselves, and their `state_dict` leaves that out."""
 
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fulmen.utilities.apply_func import move_data_to_device
-from fulmen.utilities.rank_zero import rank_zero_warn
 
 
 def is_metric(value: Any) -> bool:
@@ -48,15 +46,17 @@ def metric_states(module: Any, counts_before: dict[str, int] | None = None) -> d
 
 def restore_metric_states(module: Any, ranks: list[dict[str, Any]]) -> None:
     """Restore what `metric_states` gave on one rank, or the sum of what it gave on several."""
-    for name, metric in metric_objects(module).items():
+    metrics = metric_objects(module)
+    for metric in metrics.values():  # all first, since a wrapper's reset reaches the objects inside it
         metric.reset()
+    for name, metric in metrics.items():
         for index, state in enumerate(states[name] for states in ranks if name in states):
-            (_merge_metric_state if index else set_metric_state)(metric, state)
+            (merge_metric_state if index else set_metric_state)(metric, state)
 
 
-def _merge_metric_state(metric: Any, state: dict[str, Any]) -> None:
+def merge_metric_state(metric: Any, state: dict[str, Any]) -> None:
     values = move_data_to_device(state["values"], metric.device)
-    metric._update_count += state["updates"]
+    metric._update_count, metric._computed = metric._update_count + state["updates"], None
     for name, reduce in metric._reductions.items():
         mine, theirs = getattr(metric, name), values[name]
         if isinstance(mine, list):
@@ -93,16 +93,3 @@ def _emptied(item: Any) -> Any:
     if isinstance(item, Tensor):
         return torch.empty(0, *item.shape[1:], dtype=item.dtype, device="cpu")
     return () if isinstance(item, tuple) else None
-
-
-def warn_of_shared_metrics(entries: Iterable[Any]) -> None:
-    """Warn of a metric object that is logged for two stages or two loaders, since it keeps one state for both."""
-    first_use: dict[int, Any] = {}
-    for entry in entries:
-        first = entry if entry.metric is None else first_use.setdefault(id(entry.metric), entry)
-        stages = {"train" in it.hook for it in (first, entry)}
-        if len(stages) > 1 or (first.suffix and entry.suffix and first.suffix != entry.suffix):
-            rank_zero_warn(
-                f"The metric object `{entry.metric_attribute}` is logged as {first.name + first.suffix!r} and as"
-                f" {entry.name + entry.suffix!r}, so each mixes in the other's batches. Give each its own: `.clone()`."
-            )

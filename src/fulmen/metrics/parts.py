@@ -15,7 +15,7 @@ class LoggedParts:
 
     def __init__(self, store: MetricStore) -> None:
         self.store, self.batch, self.unsynced = store, store.batch, dict(store.unsynced)
-        self.before = {entry: (entry.latest, entry.total, entry.weight) for entry in store.entries.values()}
+        self.before = {entry: dict(vars(entry)) for entry in store.entries.values()}
         self.values: defaultdict[Entry, list[tuple[Any, Any]]] = defaultdict(list)
 
     def _entries(self) -> list[Entry]:
@@ -35,7 +35,10 @@ class LoggedParts:
         self.store.begin_batch(self.batch)
         for entry in self._entries():
             if entry not in self.values:
-                entry.latest = self.before.get(entry, (None,))[0]
+                entry.latest = self.before.get(entry, {}).get("latest")
+                continue
+            if entry.window is not None:  # it covers the earlier parts already
+                entry.latest = self.values[entry][-1][0]
                 continue
             values, weights = zip(*self.values[entry], strict=True)
             if (reduction := entry.options.reduce_fx) == "mean":
@@ -50,6 +53,6 @@ class LoggedParts:
         store = self.store
         store.entries = {key: entry for key, entry in store.entries.items() if entry in self.before}
         store.by_call, store.unsynced = {}, dict(self.unsynced)
-        for entry, (latest, total, weight) in self.before.items():
-            entry.latest, entry.total, entry.weight, entry.result = latest, total, weight, None
+        for entry, attributes in self.before.items():
+            entry.__dict__ = {**attributes, "result": None}
         store.begin_batch(self.batch)

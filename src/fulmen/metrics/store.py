@@ -2,13 +2,13 @@
 
 import builtins
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fulmen.data.sizes import extract_batch_size
+from fulmen.data.sizes import count_samples
 from fulmen.storage.values import host_copy
 from fulmen.utilities.apply_func import move_data_to_device
 from fulmen.utilities.exceptions import MisconfigurationException, did_you_mean
@@ -32,6 +32,7 @@ _REDUCTIONS = {
     for alias in (name, getattr(torch, name), getattr(builtins, name, "avg"))
 }
 _WIDE = (torch.float32, torch.float64)
+_MOST_NARROW_TERMS = 64  # a longer sum goes on in float64, where rounding errors do not pile up
 
 
 class Options(NamedTuple):
@@ -85,6 +86,11 @@ def combine(reduction: str, total: Any, value: Any) -> Any:
 class Entry:
     """One logged name in one hook: its latest value, and its running reduction over the epoch."""
 
+    terms = 0  # how many values `total` holds
+    is_widened = False  # whether `total` has a wider dtype than readers get
+    window: Any = None  # of a weighted loss: the sum over its accumulation window so far, and the sum's weight
+    may_repeat = False  # whether each rank may hold the sum over all the data already
+
     def __init__(self, hook: str, name: str, field: str | None, loader_idx: int | None, options: Options) -> None:
         self.hook, self.name, self.field, self.loader_idx, self.options = hook, name, field, loader_idx, options
         self.suffix = f"/dataloader_idx_{loader_idx}" if options.add_dataloader_idx and loader_idx is not None else ""
@@ -92,7 +98,7 @@ class Entry:
         self.synced = False  # whether other ranks' values are combined with ours
         self.latest: Any = None
         self.total: Any = None
-        self.weight: float = 0
+        self.weight: Any = 0
         self.result: Any = None  # the epoch's value, once worked out
         self.metric: Any = None
         self.metric_attribute: str | None = None
@@ -101,6 +107,22 @@ class Entry:
     def key(self) -> tuple[str, str, str | None]:
         """What identifies the entry, on any rank."""
         return self.hook, self.name + self.suffix, self.field
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether the epoch's value covers all ranks' steps, which needs no `sync_dist`.
+
+        A value from an epoch's own hooks does not, nor a training sum: programs often work those out for all ranks.
+        """
+        if self.options.rank_zero_only or self.hook in _EPOCH_HOOKS:
+            return False
+        return self.hook in _EVALUATION_HOOKS or self.options.reduce_fx != "sum"
+
+    def widen(self) -> None:
+        """Go on in float64, on the devices that have it."""
+        total = self.total
+        if type(total) is Tensor and total.dtype is torch.float32 and total.device.type not in ("mps", "xla"):
+            self.total, self.is_widened = total.double(), True
 
     def tensor(self, value: Any) -> Any:
         return torch.tensor(value, dtype=self.dtype, device="cpu") if isinstance(value, (int, float)) else value
@@ -111,7 +133,8 @@ class Entry:
         if self.metric is None:
             if self.total is None:
                 return None
-            self.result = self.tensor(self.total / self.weight if self.options.reduce_fx == "mean" else self.total)
+            result = self.tensor(self.total / self.weight if self.options.reduce_fx == "mean" else self.total)
+            self.result = result.to(self.dtype) if self.is_widened else result
         elif synced:
             result = self.metric.compute()
             if not isinstance(result, Tensor | Mapping | None):  # one that was never updated may give None
@@ -130,6 +153,9 @@ class Entry:
             "latest": self.latest,
             "total": self.total,
             "weight": self.weight,
+            "terms": self.terms,
+            "is_widened": self.is_widened,
+            "window": self.window,
             "metric_attribute": self.metric_attribute,
         }
 
@@ -138,6 +164,7 @@ class Entry:
         entry = cls(state["hook"], state["name"], state["field"], state["loader_idx"], Options(**state["options"]))
         entry.dtype, entry.latest = state["dtype"], state["latest"]
         entry.total, entry.weight = state["total"], state["weight"]
+        vars(entry).update({name: state[name] for name in ("terms", "is_widened", "window") if name in state})
         entry.metric_attribute = state["metric_attribute"]
         entry.metric = dict(module.named_modules()).get(entry.metric_attribute)
         return entry
@@ -145,6 +172,12 @@ class Entry:
 
 class MetricStore:
     """The entries of one loop, for its current epoch."""
+
+    is_filler = False  # whether the running training step repeats a batch, which must not count
+    planned_samples: Callable[[], int | None] | None = None  # those that the loader put in the batch, if it can say
+    noted: list[tuple[Entry, Any, Any, Any]] | None = (
+        None  # if set: each entry, its value, its earlier total and weight
+    )
 
     def __init__(self, training: bool) -> None:
         self.training = training
@@ -157,7 +190,7 @@ class MetricStore:
         self.loader_idx: int | None = None
         self.batch: Any = None
         self.batch_size: int | None = None
-        self.unsynced: dict[Entry, float] = {}  # step values that await other ranks', with their weights
+        self.unsynced: dict[Entry, Any] = {}  # step values that await other ranks', with their weights
 
     def begin_batch(self, batch: Any) -> None:
         self.batch, self.batch_size, self.in_steps = batch, None, True
@@ -180,6 +213,8 @@ class MetricStore:
     def record(self, entry: Entry, value: Any, batch_size: int | None) -> None:
         """Take in a number or a one-element tensor."""
         options = entry.options
+        if self.noted is not None:
+            self.noted.append((entry, value, entry.total, entry.weight))
         if type(value) is Tensor and value.dtype in _WIDE and not value.ndim:
             if value.requires_grad and not options.enable_graph:
                 value = value.data if value.is_cpu else value.detach()  # the same, without the dispatcher
@@ -189,15 +224,17 @@ class MetricStore:
             entry.latest = value if type(value) is float else value.clone()  # the caller may change it in place
             if entry.synced:
                 self.unsynced[entry] = batch_size or self._step_weight(entry)
-        if not options.on_epoch:
+        if not options.on_epoch or self.is_filler:
             return
-        entry.result, total = None, entry.total
+        if entry.terms == _MOST_NARROW_TERMS:
+            entry.widen()
+        entry.result, entry.terms, total = None, entry.terms + 1, entry.total
         if options.reduce_fx != "mean":
             entry.total = value * 1 if total is None else combine(options.reduce_fx, total, value)
             return
         if batch_size is None:
             batch_size = self._batch_size(entry)
-        entry.weight += batch_size
+        entry.weight = entry.weight + batch_size
         if type(total) is Tensor and type(value) is Tensor and type(batch_size) is int:
             entry.total = total.add(value, alpha=batch_size)
         else:
@@ -223,13 +260,14 @@ class MetricStore:
             if type(batch) in (list, tuple, dict):
                 for first in batch.values() if type(batch) is dict else batch:  # noqa: B007
                     break
-            plain = entry.weight and type(first) is Tensor and first.ndim
-            self.batch_size = first.shape[0] if plain else extract_batch_size(batch, warn=not entry.weight)
+            is_first, planned = entry.total is None, self.planned_samples and self.planned_samples()
+            plain = not is_first and type(first) is Tensor and first.ndim and planned in (None, first.shape[0])
+            self.batch_size = first.shape[0] if plain else count_samples(batch, planned, warn=is_first)
         return self.batch_size
 
     def _step_weight(self, entry: Entry) -> int:
         try:
-            return self.batch_size or extract_batch_size(self.batch, warn=False)
+            return self.batch_size or count_samples(self.batch, self.planned_samples and self.planned_samples())
         except MisconfigurationException:
             return 1
 
@@ -266,6 +304,7 @@ class MetricStore:
                 entry.metric.reset()
         self.entries, self.by_call, self.unsynced = {}, {}, {}
         self.in_steps, self.has_step_values, self.loader_idx, self.batch = False, False, None, None
+        self.is_filler, self.planned_samples = False, None
 
     def state_dict(self) -> list[dict[str, Any]]:
         """The running values, for a checkpoint in the middle of an epoch."""
@@ -279,11 +318,13 @@ class MetricStore:
             new.synced = self.distributed and new.options.sync_dist and not new.options.rank_zero_only
             entry = self.entries.setdefault(new.key, new)
             if entry is not new and new.total is not None:
-                entry.total = combine(new.options.reduce_fx, entry.total, new.total)
-                entry.weight += new.weight
+                entry.total = (
+                    new.total if entry.total is None else combine(new.options.reduce_fx, entry.total, new.total)
+                )
+                entry.weight, entry.is_widened = entry.weight + new.weight, entry.is_widened or new.is_widened
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "batch": None, "by_call": {}}
+        return {**vars(self), "batch": None, "by_call": {}, "planned_samples": None}
 
 
 def put(target: dict[str, Any], entry: Entry, name: str, value: Any) -> None:

@@ -1,4 +1,4 @@
-"""Combining `sync_dist` values over ranks: by name, with their true weights, all in one exchange."""
+"""Combining logged values over ranks: by name, with their true weights, all in one exchange."""
 
 import functools
 from typing import Any
@@ -20,20 +20,22 @@ def _reduce(reduction: str, parts: list[tuple[float, float]]) -> float:
 
 
 def _like(entry: Entry, local: Any, number: float) -> Tensor:
-    return local.new_tensor(number) if isinstance(local, Tensor) else entry.tensor(number)
+    if not isinstance(local, Tensor):
+        return entry.tensor(number)
+    return local.new_tensor(number, dtype=entry.dtype if entry.is_widened else local.dtype)
 
 
 def _adopt(store: MetricStore, key: Any, description: tuple[Any, ...]) -> Entry:
     """The entry for a name that perhaps only other ranks have logged."""
     if key not in store.entries:
         name, loader_idx, options = description
-        store.entries[key] = Entry(key[0], name, key[2], loader_idx, Options(*options))
-        store.entries[key].synced = True
+        entry = store.entries[key] = Entry(key[0], name, key[2], loader_idx, Options(*options))
+        entry.synced = entry.options.sync_dist
     return store.entries[key]
 
 
 def _exchange(
-    store: MetricStore, strategy: Any, mine: dict[Entry, tuple[Any, Any]], tag: str, adopts: bool = True
+    store: MetricStore, strategy: Any, mine: dict[Entry, tuple[Any, Any]], tag: str
 ) -> dict[Entry, list[Any]]:
     """Each entry that any rank offers, with the (value, weight) of every rank that does."""
     numbers = read_scalars({f"{index}{part}": it[part] for index, it in enumerate(mine.values()) for part in (0, 1)})
@@ -47,7 +49,7 @@ def _exchange(
     parts: dict[Entry, list[Any]] = {}
     readers = strategy.data_group.ranks
     for rank, theirs in enumerate(strategy.exchange(offer, tag)):
-        for key, (description, part) in theirs.items() if adopts else ():
+        for key, (description, part) in theirs.items():
             entry = _adopt(store, key, description)
             group = entry.options.sync_dist_group
             if rank in (readers if group is None else torch.distributed.get_process_group_ranks(group)):
@@ -76,19 +78,11 @@ def sync_step(store: MetricStore, strategy: Any, contribute: bool = True) -> Non
     if not pending and not (awaited := strategy.awaited_in(tag)):
         store.skips_unawaited = store.skips_unawaited or awaited is False  # finding out is slow, so remember it
         return
-    mine = {entry: (entry.latest, weight) for entry, weight in pending.items() if contribute}
+    mine = {entry: (entry.latest, weight) for entry, weight in pending.items() if contribute and not store.is_filler}
     for entry, parts in _exchange(store, strategy, mine, tag).items():
         reduction = entry.options.reduce_fx
         weighted = [(value * weight if reduction == "mean" else value, weight) for value, weight in parts]
         entry.latest = _like(entry, entry.latest, _reduce(reduction, weighted))
-
-
-def lend_local_values(store: MetricStore, strategy: Any, borrows: bool) -> None:
-    """Copy another rank's unsynced values to a rank that had no batch, since callbacks look for them on every rank."""
-    local = [it for it in store.entries.values() if not it.synced and it.total is not None]
-    mine = {it: (it.total, it.weight) for it in local if it.loader_idx == store.loader_idx}
-    for entry, parts in _exchange(store, strategy, mine, "the end of an evaluation loader", adopts=borrows).items():
-        entry.synced, (entry.total, entry.weight) = False, parts[0]
 
 
 def users_reduce(strategy: Any) -> Any:
@@ -97,7 +91,7 @@ def users_reduce(strategy: Any) -> Any:
 
 
 def _through(reduce: Any, entry: Entry, value: Any, device: torch.device) -> Tensor:
-    tensor = entry.tensor(value).to(device, copy=True)  # `reduce` works in place
+    tensor = entry.tensor(value).to(device, entry.dtype if entry.is_widened else None, copy=True)  # it works in place
     return reduce(tensor, reduce_op=entry.options.reduce_fx, group=entry.options.sync_dist_group)
 
 
@@ -116,7 +110,7 @@ def sync_epoch(store: MetricStore, strategy: Any) -> None:
         if entry.metric is not None:
             if entry.options.on_epoch and entry.result is None and not entry.options.rank_zero_only:
                 mine[entry] = (entry.metric_attribute, None)
-        elif entry.synced and entry.total is not None:
+        elif (entry.synced or entry.is_pooled) and entry.total is not None:
             mine[entry] = (entry.total, entry.weight)
     for entry, parts in _exchange(store, strategy, mine, "the end of an epoch (sync_dist metrics)").items():
         if isinstance(parts[0][0], str):  # a metric object: all ranks compute it together, in this same order
@@ -125,7 +119,9 @@ def sync_epoch(store: MetricStore, strategy: Any) -> None:
             )
             entry.result = None
             entry.epoch_value()
-        elif len(parts) == strategy.world_size and (reduce := users_reduce(strategy)) is not None:
+        elif not entry.synced and entry.may_repeat and len(set(parts)) == 1:  # each has worked out the whole already
+            entry.result = _like(entry, entry.total, _reduce(entry.options.reduce_fx, parts[:1]))
+        elif entry.synced and len(parts) == strategy.world_size and (reduce := users_reduce(strategy)) is not None:
             entry.result = _through(reduce, entry, entry.total, strategy.root_device)
             if entry.options.reduce_fx == "mean":
                 entry.result = entry.result / _through(reduce, entry, entry.weight, strategy.root_device)

@@ -38,6 +38,7 @@ class Settings(Protocol):
     profiler: Any
     reload_dataloaders_every_n_epochs: int
     sanity_checking: bool
+    should_stop: bool
     val_check_batch: Any
     val_check_interval: Any
 
@@ -57,20 +58,27 @@ class Options:
     weighted_loss: bool = False
     micro_batch_size: int | str | None = None
     activation_checkpointing: Any = None
-    shard_iterables: bool = False
+    shard_iterables: bool | None = None
     validate_at_end: bool = False
-    on_nonfinite: str = "warn"
+    on_nonfinite: str = "end"
     run_name: str = ""
     cli_settings: dict[str, str] | None = None  # digests of the config, if a `LightningCLI` has built the Trainer
     validation_seconds: float | None = None  # `val_check_interval`, if that is a time
     train_loaders_mode: str = "max_size_cycle"
     flags_of_19: dict[str, Any] = dataclasses.field(default_factory=dict)
 
+    @property
+    def guards_updates(self) -> bool:
+        """Whether each update is checked for values that are not finite."""
+        return self.on_nonfinite in ("skip", "stop")
+
 
 class RunContext:
     """The parts of a Trainer that all loops share."""
 
     run: Any = None  # the `CurrentRun` of the latest fit
+    diverged = False  # whether the latest fit has ended because its weights hold NaN
+    sized_by_steps = False  # whether the module has asked for the fit's number of steps while it was being set up
     may_save = True  # False while `save_checkpoint` could only harm what the ranks have saved
     stops_now = False  # whether a signal has come to a fit that has no other rank to agree with
 

@@ -168,11 +168,12 @@ def _check_numbers(flags: dict[str, Any]) -> None:
     check_choice("deterministic", flags["deterministic"], (None, True, False, "warn"))
     if not isinstance(flags["compile"], (bool, Mapping)):
         raise TypeError(f"compile={flags['compile']!r} must be True, False or a dict of `torch.compile` options.")
-    for name in ("weighted_loss", "shard_iterables", "validate_at_end"):
+    for name in ("weighted_loss", "validate_at_end"):
         check_choice(name, flags[name], (True, False))
+    check_choice("shard_iterables", flags["shard_iterables"], (None, True, False))
     if (size := flags["micro_batch_size"]) not in (None, "auto") and (type(size) is not int or size < 1):
         raise MisconfigurationException(f"micro_batch_size={size!r} must be a number of rows, at least 1, or 'auto'.")
-    check_choice("on_nonfinite", flags["on_nonfinite"], ("warn", "skip", "stop"))
+    check_choice("on_nonfinite", flags["on_nonfinite"], ("end", "warn", "skip", "stop"))
     check_policy("activation_checkpointing", flags["activation_checkpointing"])
     if flags["model_registry"]:
         raise MisconfigurationException(

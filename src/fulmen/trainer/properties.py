@@ -17,8 +17,8 @@ from fulmen.trainer.loops.base import view_of
 from fulmen.trainer.loops.evaluation import serve
 from fulmen.trainer.loops.sources import shown_loaders
 from fulmen.trainer.states import RunningStage, TrainerFn, TrainerStatus
+from fulmen.trainer.step.intervals import steps_in_epochs
 from fulmen.utilities.apply_func import read_scalars
-from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.overrides import is_overridden
 
 if TYPE_CHECKING:
@@ -85,6 +85,7 @@ class TrainerProperties:
     is_filler_step: bool = view_of(
         "_context.is_filler_step", "Whether this batch is a repeat that must not count.", True
     )
+    diverged: bool = view_of("_context.diverged", "Whether the latest fit ended because its weights hold NaN.")
     accelerator: Accelerator = view_of("_context.strategy.accelerator", "The kind of hardware.")
     precision_plugin: Precision = view_of("_context.strategy.precision_plugin", "The precision plugin.")
     lightning_module: LightningModule = view_of("_context.strategy.lightning_module", "The module, without wrappers.")
@@ -169,6 +170,20 @@ class TrainerProperties:
         """Whether an error or a signal ended the latest run."""
         return self.state.status is TrainerStatus.INTERRUPTED
 
+    # For our own callbacks
+
+    _skips_backward: bool = view_of("_fit_loop.epoch_loop.train_step.skips_backward", writable=True)
+
+    @property
+    def _window_is_full(self) -> bool:
+        """Whether the epoch's batches so far make whole accumulation windows."""
+        return self.fit_loop.epoch_loop.train_step.window.is_full()
+
+    @property
+    def _data_comes_from_hook(self) -> bool:
+        """Whether a `*_dataloader` hook makes the running stage's loaders, so that they can be asked for again."""
+        return self._active_loop._data_source.is_module()
+
     # Hardware
 
     @property
@@ -245,9 +260,8 @@ class TrainerProperties:
     @property
     def estimated_stepping_batches(self) -> int | float:
         """The optimizer steps that the whole fit will take. It loads the training data if need be."""
-        schedules = [it.scheduling for it in self.callbacks if hasattr(it, "going_to_accumulate_grad_batches")]  # type: ignore[attr-defined]
-        if self.dialect.old_hooks and any(len(it) > 1 for it in schedules):
-            raise MisconfigurationException("The steps cannot be estimated while the accumulation varies by epoch.")
+        if self._context.hooks.current in ("configure_optimizers", "setup"):
+            self._context.sized_by_steps = True
         max_epochs, max_steps = self.max_epochs, self.fit_loop.max_steps
         if max_epochs == -1 or (max_epochs is None and max_steps != -1):
             return math.inf if max_steps == -1 else max_steps
@@ -256,7 +270,7 @@ class TrainerProperties:
         if self.num_training_batches == math.inf:
             return max_steps
         epochs = max(1000 if max_epochs is None else max_epochs, 1)
-        steps = math.ceil(self.num_training_batches / self.accumulate_grad_batches) * epochs
+        steps = steps_in_epochs(self._context, self.num_training_batches, epochs)
         return steps if max_steps == -1 else min(steps, max_steps)
 
     # Callbacks, loggers and files

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fulmen.core.logging import lend_logging
+from fulmen.metrics.isolation import leaving_no_trace
 from fulmen.profilers.profiler import PassThroughProfiler
 from fulmen.runtime.recompute import recomputing
 from fulmen.trainer import spawned
@@ -289,7 +290,7 @@ def _check_sanity(trainer: Trainer, context: RunContext) -> None:
     fit_loop.validates = trainer.enable_validation
     is_skipped = fit_loop.resuming is not None and fit_loop.resuming.skips_sanity_check
     if fit_loop.validates and trainer.num_sanity_val_steps > 0 and not is_skipped:
-        with isolate_rng():
+        with isolate_rng(), leaving_no_trace(trainer.lightning_module, trainer.callbacks):
             trainer.state.stage = RunningStage.SANITY_CHECKING
             context.hooks.on_callbacks("on_sanity_check_start")
             fit_loop.epoch_loop.val_loop.run()

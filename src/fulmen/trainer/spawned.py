@@ -29,7 +29,7 @@ def collect(trainer: Trainer, context: RunContext, results: Any) -> dict[str, An
         "folders": {saver.state_key: saver.dirpath for saver in savers},
     }
     position = (context.progress, context.ckpt_path, trainer.state, trainer.should_stop, context.run)
-    return {**move_data_to_device(outcome, "cpu"), "position": position}
+    return {**move_data_to_device(outcome, "cpu"), "position": position, "diverged": context.diverged}
 
 
 def adopt(trainer: Trainer, context: RunContext, outcome: dict[str, Any] | None) -> Any:
@@ -43,6 +43,7 @@ def adopt(trainer: Trainer, context: RunContext, outcome: dict[str, Any] | None)
         # Layers that `setup` made exist only in the other processes.
         load_plain_state_dict(module, outcome["weights"], strict=False)
     context.progress, context.ckpt_path, trainer.state, trainer.should_stop, context.run = outcome["position"]
+    context.diverged = outcome["diverged"]
     context.reports.replace_values(outcome["reports"])
     for callback in trainer.callbacks:
         if callback.state_key in outcome["folders"]:

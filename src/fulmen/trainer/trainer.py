@@ -41,7 +41,7 @@ from fulmen.trainer.runs import locate
 from fulmen.trainer.runs.identity import check_name
 from fulmen.trainer.services import TrainerServices
 from fulmen.trainer.states import RunningStage, TrainerFn, TrainerState, TrainerStatus
-from fulmen.trainer.trials import trials
+from fulmen.trainer.trials import run_forward_passes, trials
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.rank_zero import rank_zero_info
 
@@ -131,9 +131,9 @@ class Trainer(TrainerProperties, TrainerServices, Members19, OlderMembers, Priva
         weighted_loss: bool = False,
         micro_batch_size: int | Literal["auto"] | None = None,
         activation_checkpointing: Any = None,
-        shard_iterables: bool = False,
+        shard_iterables: bool | None = None,
         validate_at_end: bool = False,
-        on_nonfinite: Literal["warn", "skip", "stop"] = "warn",
+        on_nonfinite: Literal["end", "warn", "skip", "stop"] = "end",
         run_name: str | None = None,
     ) -> None:
         flags = resolve_flags({name: value for name, value in locals().items() if name != "self"})
@@ -205,7 +205,8 @@ class Trainer(TrainerProperties, TrainerServices, Members19, OlderMembers, Priva
         loaders = {self.fit_loop: train_dataloaders, self.fit_loop.epoch_loop.val_loop: val_dataloaders}
         request = self._attach(TrainerFn.FITTING, model, loaders, datamodule, ckpt_path, weights_only)
         request.parts, self.progress.phase = parts, EPOCH_START
-        self.should_stop = self.should_stop and not self.dialect.clears_stop_request
+        self.should_stop = self.should_stop and not self.dialect.clears_stop_request and not self._context.diverged
+        self._context.diverged = self._context.sized_by_steps = False
         launch(self, request)
 
     def validate(
@@ -257,6 +258,7 @@ class Trainer(TrainerProperties, TrainerServices, Members19, OlderMembers, Priva
         self.predict_loop.gathers = gather or (
             spawns and bool(return_predictions)
         )  # the caller has no share of its own
+        self.predict_loop.gathers_for_hooks = gather
         data = (dataloaders, datamodule)
         return self._infer(self.predict_loop, TrainerFn.PREDICTING, model, *data, ckpt_path, weights_only)
 
@@ -335,6 +337,9 @@ class Trainer(TrainerProperties, TrainerServices, Members19, OlderMembers, Priva
 
     def _trials(self, observer: Callback, changes_data: bool = False) -> Any:
         return trials(self, self._context, observer, changes_data)
+
+    def _run_forward_passes(self) -> None:
+        run_forward_passes(self, self._context)
 
     @classmethod
     def _command_line_parameters(cls, own: Mapping[str, Parameter]) -> Mapping[str, Parameter]:

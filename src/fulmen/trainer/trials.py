@@ -1,9 +1,10 @@
-"""Short runs for the Tuner, which leave nothing behind."""
+"""Short runs for the Tuner and for callbacks, which leave nothing behind."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,22 +15,29 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from fulmen.core.callback import Callback
+from fulmen.data.feed import Feed
 from fulmen.loggers.logger import DummyLogger
+from fulmen.metrics.isolation import leaving_no_trace
 from fulmen.metrics.reports import Reports
 from fulmen.metrics.store import MetricStore
 from fulmen.trainer.checkpoints import restoring, saving
 from fulmen.trainer.context import RunContext
 from fulmen.trainer.insight.monitor import Monitor
+from fulmen.trainer.loops.sources import wants_iterator
 from fulmen.trainer.loops.switches import Switches
 from fulmen.trainer.loops.training_data import TrainingData
 from fulmen.trainer.progress import BATCH, EPOCH_START, Progress
 from fulmen.trainer.states import RunningStage
+from fulmen.trainer.step.transfer import transfer_batch
 from fulmen.utilities.apply_func import apply_to_collection
 from fulmen.utilities.exceptions import MisconfigurationException
+from fulmen.utilities.overrides import accepts
 from fulmen.utilities.seed import isolate_rng
 
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
+
+_MOST_FORWARD_PASSES = 1000  # over data of no length, which may be endless
 
 
 class _Everything(set):
@@ -73,6 +81,7 @@ def trials(
         trainer.callbacks, context.reports = [observer], Reports(context.strategy)
         context.tallies = copy.copy(context.tallies)
         trainer.loggers = [DummyLogger()] if trainer.loggers else []
+        undo.enter_context(leaving_no_trace(trainer.lightning_module, []))
         undo.enter_context(_restoring_model(trainer))
         yield run
     if changes_data:
@@ -131,7 +140,7 @@ def _train(trainer: Trainer, real: Any, steps: int) -> None:
         real.epoch_loop,
         val_loop=val_loop,
         store=store,
-        monitor=Monitor(real.context),
+        monitor=Monitor(real.context, ends_dead_fit=False),
         max_steps=trainer.global_step + steps,
     )
     data, switches = TrainingData(real.context, real.data.source), Switches(real.context)
@@ -162,3 +171,35 @@ def _reload_data(trainer: Trainer, loop: Any) -> None:
         loop.data.combined, loop.data.pass_is_fresh = None, False
         loop.setup_data(iterate=False)
         loop.data.set_epoch(trainer.current_epoch)
+    if loop.context.sized_by_steps and not trainer.progress.total_batches:  # an epoch now has another number of steps
+        trainer.strategy.setup_optimizers(trainer)
+        trainer.strategy.setup_precision_plugin()
+
+
+def run_forward_passes(trainer: Trainer, context: RunContext) -> None:
+    """Call `training_step` on an epoch's batches, for the statistics of batch norm. Nothing is trained or logged."""
+    module, strategy, combined = trainer.lightning_module, context.strategy, trainer.fit_loop.data.combined
+    if combined is None or wants_iterator(module.training_step):
+        return
+    feed, step = Feed(combined, False, _MOST_FORWARD_PASSES if combined._length() == math.inf else math.inf), 0
+    with ExitStack() as undo:
+        undo.enter_context(isolate_rng())
+        undo.enter_context(leaving_no_trace(module, []))
+        undo.enter_context(torch.set_grad_enabled(True))  # a step may differentiate by itself
+        undo.enter_context(strategy.block_backward_sync())
+        undo.callback(setattr, context.progress, "global_step", context.progress.global_step)
+        undo.callback(setattr, context.reports, "store", context.reports.store)
+        undo.callback(feed.close)
+        context.log_to(MetricStore(training=True))
+        module.zero_grad()
+        feed.start()
+        while strategy.reduce_boolean_decision((item := next(feed, None)) is not None) and item is not None:
+            arguments = (transfer_batch(context, item[0], 0), step)[: 2 if accepts(module.training_step, 2) else 1]
+            context.hooks.run_as("training_step", _forward, context, arguments)
+            step += 1
+
+
+def _forward(context: RunContext, arguments: tuple[Any, ...]) -> None:
+    """Around the strategy's wrapper, which would wait for a backward pass."""
+    with context.strategy.precision_plugin.train_step_context():
+        context.hooks.module.training_step(*arguments)

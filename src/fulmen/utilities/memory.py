@@ -7,6 +7,15 @@ import torch
 
 from fulmen.utilities.apply_func import apply_to_collection
 
+# These libraries allocate outside torch's allocator, or swallow its error and report that no algorithm has worked.
+_IN_GPU_LIBRARIES = (
+    "_STATUS_ALLOC_FAILED",  # cuBLAS, cuDNN, cuSPARSE and cuSOLVER
+    "CUFFT_ALLOC_FAILED",
+    "_ALLOCATION_FAILED",  # cuDNN 9
+    "unable to find an engine to execute this computation",
+    "Unable to find a valid cuDNN algorithm",
+)
+
 
 def recursive_detach(in_dict: Any, to_cpu: bool = False) -> Any:
     """The same collection with every tensor cut from its graph, and moved to the CPU if asked."""
@@ -35,6 +44,8 @@ def is_out_of_cpu_memory(exception: BaseException) -> bool:
 def is_oom_error(exception: BaseException) -> bool:
     """Whether an error means that the work did not fit in the memory of its device."""
     if isinstance(exception, torch.OutOfMemoryError) or _says(exception, "MPS backend out of memory"):
+        return True
+    if any(_says(exception, phrase) for phrase in _IN_GPU_LIBRARIES):
         return True
     return is_cuda_out_of_memory(exception) or is_cudnn_snafu(exception) or is_out_of_cpu_memory(exception)
 

@@ -126,7 +126,7 @@ class ModelSummary:
     @property
     def model_size(self) -> float:
         """The parameters' size in megabytes."""
-        return sum(_count([parameter]) * parameter.element_size() for parameter in self._model.parameters()) / 1e6
+        return sum(_count([it]) * it.dtype.itemsize for it in self._model.parameters()) / 1e6
 
     @property
     def total_flops(self) -> int:

@@ -1,6 +1,8 @@
 """Values that are not finite are reported, skipped, or traced to where they began."""
 
+import json
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from small import Small, assert_same_weights, fitted, module
 from torch import nn
 from torch.utils.data import DataLoader
 
+from fulmen.callbacks import ModelCheckpoint
 from fulmen.plugins import MixedPrecision
 from fulmen.utilities.exceptions import NonFiniteError
 
@@ -42,6 +45,32 @@ def test_by_default_one_warning_names_the_first_bad_step():
         fitted(Small(), data(bad=4), log_every_n_steps=3)
     (message,) = [str(it.message) for it in caught if "finite" in str(it.message)]
     assert "first in step 4" in message
+
+
+def test_a_dead_fit_ends_and_is_recorded_so():
+    flags = {"log_every_n_steps": 3, "max_epochs": 9, "min_epochs": 9}
+    with pytest.warns(UserWarning, match="first in step 4.*The fit ends here"):
+        trainer = fitted(Small(), data(bad=4), callbacks=[ModelCheckpoint("run/saved")], **flags)
+    (record,) = [path for path in Path().rglob("*.json") if trainer.run_id in path.name]
+    assert (trainer.diverged, trainer.global_step, json.loads(record.read_text())["status"]) == (True, 6, "diverged")
+    assert fitted(Small(), data(bad=4), on_nonfinite="warn", **flags).global_step == 72
+
+
+def test_a_nan_placeholder_ends_no_fit():
+    model = Small()
+    model.unused = nn.Parameter(torch.tensor(torch.nan))
+    assert fitted(model, data(), log_every_n_steps=3).global_step == 16
+
+
+@pytest.mark.parametrize(("strategy", "epochs"), [("ddp", 50), ("fsdp", 1)])
+def test_a_dead_fit_ends_on_all_ranks(on_ranks, strategy, epochs):
+    def run(fabric):
+        flags = {"devices": 2, "strategy": strategy, "use_distributed_sampler": False, "max_epochs": epochs}
+        trainer = fitted(Small(), data(bad=4 if fabric.global_rank else None), **flags)
+        return trainer.diverged, trainer.global_step
+
+    first, second = on_ranks(run)
+    assert first == second and first[0] and first[1] < 16
 
 
 def test_a_bad_gradient_in_the_last_step_is_noticed_in_the_weights():

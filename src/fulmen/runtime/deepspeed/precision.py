@@ -1,5 +1,7 @@
 """The precision plugin that leaves loss scaling and the backward pass to DeepSpeed's engine."""
 
+import re
+import sys
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -9,9 +11,22 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from fulmen.runtime.precision import DTYPES, NO_CONTEXT, SHORT_NAMES, Precision, cast_floats, default_dtype
-from fulmen.utilities.exceptions import check_choice
+from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 from fulmen.utilities.overrides import is_default
 from fulmen.utilities.rank_zero import rank_zero_warn
+
+
+def _refuse_lossy_accumulation(engine: Any) -> None:
+    """Older releases ignore `managed_gradient_accumulation`, and an offloaded stage 1 or 2 then keeps only one pass."""
+    version = sys.modules["deepspeed"].__version__
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) >= (0, 20) or engine.gradient_accumulation_steps() != 1:
+        return
+    is_offloaded = engine.zero_optimization_stage() in (1, 2) and getattr(engine.optimizer, "cpu_offload", False)
+    if is_offloaded and engine.optimizer.micro_step_id >= 0:  # a backward pass has come since the last step
+        raise MisconfigurationException(
+            f"DeepSpeed {version} loses gradients that are accumulated under stage 1 or 2 with an offloaded optimizer."
+            " Install 'deepspeed>=0.20', use stage 3, or turn off the offloading or the accumulation."
+        )
 
 
 class DeepSpeedPrecision(Precision):
@@ -46,6 +61,7 @@ class DeepSpeedPrecision(Precision):
         if not self.for_fabric and not is_default(model.backward):
             rank_zero_warn("DeepSpeed's engine does the backward pass, so the module's `backward` is not called.")
         engine = model if self.for_fabric and model is not None else self.engine
+        _refuse_lossy_accumulation(engine)
         engine.backward(tensor, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:

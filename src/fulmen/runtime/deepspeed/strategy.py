@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -180,7 +181,9 @@ class DeepSpeedStrategy(ProcessGroupStrategy):
         deepspeed = require("deepspeed")
         trained = [it for it in module.parameters() if it.requires_grad] if "optimizer" in config else None
         options = {"optimizer": optimizer, "lr_scheduler": scheduler, "model_parameters": trained}
-        engine = deepspeed.initialize(model=module, config=config, dist_init_required=False, **options)[0]
+        # The engine would take its GPU from LOCAL_RANK, which is another one under `devices=[2, 3]`.
+        place = SimpleNamespace(device_rank=self.root_device.index) if self.root_device.type == "cuda" else None
+        engine = deepspeed.initialize(place, model=module, config=config, dist_init_required=False, **options)[0]
         if any(config.get("activation_checkpointing", {}).values()):
             deepspeed.checkpointing.configure(None, deepspeed_config=config)
         if engine.basic_optimizer is not None and engine.zero_optimization():

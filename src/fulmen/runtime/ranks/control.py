@@ -11,6 +11,7 @@ import os
 import pickle
 import secrets
 import sys
+import threading
 import time
 import weakref
 from collections import Counter
@@ -143,6 +144,14 @@ class Control:
     def awaited_in(self, tag: str) -> bool | None:
         """None, as nothing is known here of what the other ranks do."""
         return None
+
+
+def compare_with_others(key: str, obj: Any) -> list[Any] | None:
+    """Every rank's object, for a check in code that a program may run on one rank alone. None if not all come."""
+    control = Control.current()
+    if control is None or control.watchdog is None or threading.current_thread() is not threading.main_thread():
+        return None
+    return control.meet(key, obj, math.inf)
 
 
 def _connect_to_store() -> Any:

@@ -73,6 +73,7 @@ class Strategy(Collectives, Saving):
     restore_checkpoint_after_setup: Any = False
     lightning_restore_optimizer: Any = True
     handles_gradient_accumulation: Any = False  # if so, `optimizer_step` gets every batch, and decides when to update
+    adds_no_gradient = False  # set for a filler step, whose backward pass only keeps this rank in step with others
     _hooks: StrategyHooks | None = None  # set by the Trainer
 
     def __init__(
@@ -320,6 +321,8 @@ class Strategy(Collectives, Saving):
             return precision.post_backward(tensor, module)
         if module is trained:  # a call from the module's own `backward`, which the lines below would call again
             return Precision.backward(precision, tensor, None, *args, **kwargs)
+        if self.adds_no_gradient:
+            tensor = tensor * 0
         self.pre_backward(tensor)
         tensor = precision.pre_backward(tensor, trained)
         hooks.on_all("on_before_backward", tensor)

@@ -16,6 +16,11 @@ class Collectives:
         """The ranks that read different samples. Samplers share the data out among them, and metrics add them up."""
         return DataGroup()
 
+    @property
+    def programs_collective_count(self) -> int:
+        """A count that grows when a step communicates of its own accord, and not when a sharded layer does."""
+        return 0
+
     def barrier(self, name: str | None = None) -> None:
         """Wait for every rank."""
 

@@ -174,6 +174,11 @@ class ParallelStrategy(Strategy):
         return control.collective_count if control else 0
 
     @property
+    def programs_collective_count(self) -> int:
+        control = self._control
+        return control.calls if control and self.is_sharded else self.collective_count
+
+    @property
     def allows_inference_mode(self) -> bool:
         """False on gloo, whose threads cannot write to inference tensors."""
         return not (_in_process_group() and f"{self.root_device.type}:gloo" in dist.get_backend_config())

@@ -10,7 +10,8 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from fulmen._torch.private import stop_workers
-from fulmen.metrics.objects import metric_states, restore_metric_states
+from fulmen.metrics.isolation import TRAINING, note_stage, stage_of
+from fulmen.metrics.objects import metric_objects, metric_states, restore_metric_states
 from fulmen.storage.values import host_copy
 from fulmen.trainer.loops.sources import as_when_loaded
 from fulmen.trainer.progress import EPOCH_END, EPOCH_START, VALIDATION_END, Progress
@@ -63,9 +64,12 @@ class Part:
         return self.moment.snapshot
 
     def _taken_over(self) -> list[Position]:
-        """With fewer ranks than before, each takes over the sums of several."""
-        strategy = self.context.strategy
-        return self.moment.ranks[strategy.global_rank :: strategy.world_size]
+        """With fewer shares of the data than before, each takes over the sums of several. A share counts once."""
+        group = self.context.strategy.data_group
+        shares: dict[int, Position] = {}
+        for rank, position in enumerate(self.moment.ranks):
+            shares.setdefault(position.get("share", rank), position)
+        return list(shares.values())[group.rank :: group.size]
 
 
 class Switches(Part):
@@ -81,9 +85,11 @@ class Validation(Part):
 
     def state_dict(self) -> Position:
         val_loop, phase, snapshot = self.val_loop, self.moment.progress.phase, self._snapshot()
+        logged = val_loop.store.state_dict() if phase == VALIDATION_END else []
+        set_aside = val_loop.isolation.of_other_stages if val_loop.isolation else {}
         return {
             "validation": {
-                "logged": val_loop.store.state_dict() if phase == VALIDATION_END else [],
+                "logged": [it for it in logged if it["metric_attribute"] not in set_aside],  # or it would be reset
                 "steps_logged": snapshot.steps_logged,
                 "loaded_at": None if val_loop._combined_loader is None else val_loop._loaded_at,
                 "has_run": val_loop.has_run,
@@ -112,7 +118,8 @@ class Validation(Part):
 
 class Data(Part):
     def state_dict(self) -> Position:
-        return {"data": self.loop.data.state_dict(refetch=self.moment.needs_batch)}
+        share = self.context.strategy.data_group.rank
+        return {"data": self.loop.data.state_dict(refetch=self.moment.needs_batch), "share": share}
 
     def load_state_dict(self, state: Position) -> None:
         if state["data"]:
@@ -149,11 +156,19 @@ class Epoch(Part):
 
 class MetricObjects(Part):
     def state_dict(self) -> Position:
-        updates = self._snapshot().metric_updates
-        return {"metric_objects": host_copy(metric_states(self.context.hooks.module, updates))}
+        module, isolation = self.context.hooks.module, self.val_loop.isolation
+        states = metric_states(module, self._snapshot().metric_updates)
+        set_aside = isolation.states_set_aside() if isolation else {}
+        validated = [name for name, it in metric_objects(module).items() if stage_of(it) == "validation"]
+        return {
+            "metric_objects": host_copy(states | set_aside),
+            "left_by_validation": [name for name in validated if name not in set_aside],
+        }
 
     def load_state_dict(self, state: Position) -> None:
         restore_metric_states(self.context.hooks.module, [it["metric_objects"] for it in self._taken_over()])
+        for name, metric in metric_objects(self.context.hooks.module).items():
+            note_stage([metric], "validation" if name in state.get("left_by_validation", ()) else TRAINING)
 
 
 class Reports(Part):

@@ -18,6 +18,7 @@ from fulmen.utilities.warnings import PossibleUserWarning
 # A loader is called slow only after this much waiting, so that a toy model with data in memory hears nothing.
 _LEAST_SECONDS, _LEAST_SECONDS_A_BATCH, _LEAST_SHARE = 1.5, 0.01, 0.6
 _MOST_BATCHES = 50  # between two checks
+DIVERGED = "diverged"  # the flag by which one rank ends the fit on all
 
 
 def largest(tensors: list[Any], device: torch.device) -> Tensor:
@@ -41,12 +42,35 @@ def _sum_of_losses(outputs: Any) -> Any:
 class Monitor:
     """Keeps each batch's loss, and looks at them all every `log_every_n_steps` batches."""
 
-    def __init__(self, context: RunContext) -> None:
+    def __init__(self, context: RunContext, ends_dead_fit: bool = True) -> None:
         self.context = context
+        self.ends_dead_fit = ends_dead_fit and context.options.on_nonfinite == "end"
+        self._began_with_nan = self._is_dead = False
+        self._first_bad_loss: int | None = None  # the step from which no check has found all losses finite
         self.losses: list[tuple[int, Any]] = []  # the step and the outputs' loss of each batch since the last check
         self.waited = 0.0  # seconds spent fetching batches, which the epoch loop adds up
         self._elapsed, self._batches, self._since = 0.0, 0, 0.0
         self.awaited: deque[tuple[list[int], Tensor, Any]] = deque()  # verdicts that the device has yet to send
+
+    def begin_training(self) -> None:
+        """A weight may hold NaN from the start, as a placeholder. Then only the loss can show that the fit is dead."""
+        self._began_with_nan, self._is_dead, self._first_bad_loss = False, False, None
+        if self.ends_dead_fit and self._is_watched():
+            self._send_for_verdicts([], self.context.strategy.root_device)
+
+    def end_training(self) -> None:
+        """Wait for the last verdicts, which come too late for a flag."""
+        self.read_verdicts(wait=True)
+        strategy = self.context.strategy
+        strategy.flags.pending.discard(DIVERGED)
+        if self.ends_dead_fit and any(strategy.exchange(self._is_dead, "the end of training")):
+            self.end_fit()
+
+    def end_fit(self) -> None:
+        self.context.diverged = self.context.settings.should_stop = True
+
+    def _is_watched(self) -> bool:
+        return self.context.strategy.root_device.type in ("cpu", "cuda") and not self.context.options.guards_updates
 
     def begin_epoch(self) -> None:
         self._since = perf_counter()
@@ -65,13 +89,12 @@ class Monitor:
     def check(self) -> None:
         losses, self.losses, now = self.losses, [], perf_counter()
         self._elapsed, self._batches, self._since = self._elapsed + now - self._since, self._batches + len(losses), now
-        if self.context.settings.barebones:
-            return
-        self._check_waiting()
-        device = self.context.strategy.root_device
-        is_watched = device.type in ("cpu", "cuda") and self.context.options.on_nonfinite == "warn"
-        if losses and is_watched and "not finite" not in self.context.notices:
-            self._send_for_verdicts(losses, device)
+        if not self.context.settings.barebones:
+            self._check_waiting()
+        may_warn = "not finite" not in self.context.notices and not self.context.settings.barebones
+        looks_on = not self._is_dead if self.ends_dead_fit else may_warn
+        if losses and looks_on and self._is_watched():
+            self._send_for_verdicts(losses, self.context.strategy.root_device)
 
     def _check_waiting(self) -> None:
         is_long = self.waited >= max(_LEAST_SECONDS, _LEAST_SECONDS_A_BATCH * self._batches)
@@ -93,7 +116,7 @@ class Monitor:
         if device.type == "cuda":
             is_bad = torch.empty(is_bad.shape, dtype=torch.bool, device="cpu", pin_memory=True).copy_(is_bad, True)
             arrival = torch.cuda.current_stream(device).record_event()
-        self.awaited.append(([step for step, _ in usable] + [losses[-1][0]], is_bad, arrival))
+        self.awaited.append(([step for step, _ in usable + losses[-1:]], is_bad, arrival))
         self.read_verdicts()
 
     def read_verdicts(self, wait: bool = False) -> None:
@@ -104,8 +127,23 @@ class Monitor:
             elif arrival is not None and not arrival.query():
                 return
             self.awaited.popleft()
-            if (bad := is_bad.numpy()).any() and "not finite" not in self.context.notices:
-                self._report(steps[bad.argmax()], bool(bad[:-1].any()), bool(bad[-1]))
+            bad = is_bad.numpy()
+            if not steps:
+                self._began_with_nan = bool(bad[-1])
+            elif not self._is_dead:
+                self._judge(steps[bad.argmax()], bool(bad[:-1].any()), bool(bad[-1]))
+
+    def _judge(self, step: int, loss_is_bad: bool, weights_are_bad: bool) -> None:
+        weights_are_bad = weights_are_bad and (loss_is_bad or not self._began_with_nan)
+        first = step if self._first_bad_loss is None or not loss_is_bad else self._first_bad_loss
+        self._first_bad_loss = first if loss_is_bad else None
+        self._is_dead = weights_are_bad and self.ends_dead_fit
+        if self._is_dead or ((loss_is_bad or weights_are_bad) and "not finite" not in self.context.notices):
+            self._report(first, loss_is_bad, weights_are_bad)
+        if self._is_dead and self.context.strategy.world_size == 1:
+            self.end_fit()
+        elif self._is_dead:
+            self.context.strategy.flags.post(DIVERGED)
 
     def _report(self, step: int, loss_is_bad: bool, weights_are_bad: bool) -> None:
         """Any rank may say this, as only one of them may have seen it."""
@@ -117,5 +155,6 @@ class Monitor:
             found += ", and the weights now hold NaN." if weights_are_bad else "."
         else:
             found = f"A gradient{rank} was not finite in step {step} or shortly before: the weights now hold NaN."
+        found += " The fit ends here." if self._is_dead else ""
         advice = "Trainer(on_nonfinite='stop') finds the layer where it begins, and 'skip' leaves such updates out."
         warn(f"{found} {advice}", PossibleUserWarning)

@@ -12,7 +12,7 @@ from fulmen.data.stream import warn_inexact
 from fulmen.metrics.store import MetricStore
 from fulmen.metrics.sync import sync_step
 from fulmen.trainer.flags import check_maximum
-from fulmen.trainer.insight.monitor import Monitor
+from fulmen.trainer.insight.monitor import DIVERGED, Monitor
 from fulmen.trainer.loops.alignment import TrainingAgreement
 from fulmen.trainer.loops.base import BatchLoop, Loop, built_like, view_of
 from fulmen.trainer.loops.evaluation import EvaluationLoop, serve
@@ -67,7 +67,7 @@ class TrainingEpochLoop(Loop):
                 self.advance(data_fetcher)
                 self.on_advance_end(*for_end)
             except StopIteration:
-                if data_fetcher.done or (self._agreement is not None and self._agreement.ended):
+                if data_fetcher.done if self._agreement is None else self._agreement.ended:
                     self._end_without_notice()
                 break
             self.restarting = False
@@ -78,7 +78,8 @@ class TrainingEpochLoop(Loop):
     def on_run_start(self, data_fetcher: ResumableFeed) -> None:
         """Runs before the epoch's first batch."""
         self._read_signature(data_fetcher)
-        self._agreement = TrainingAgreement.if_needed(self.context, data_fetcher)
+        self._agreement = TrainingAgreement.if_needed(self.context, data_fetcher) if self.fetches_batches else None
+        self.store.planned_samples = data_fetcher.sample_counter()
 
     def _read_signature(self, feed: ResumableFeed) -> None:
         self._step_method = step = self.context.hooks.module.training_step
@@ -102,7 +103,7 @@ class TrainingEpochLoop(Loop):
                 batch = next(data_fetcher)[0] if self._agreement is None else self._agreement.next_batch()
                 if progress.batch:  # an epoch's first batch also waits for the workers to start
                     monitor.waited += perf_counter() - asked_at
-            last = data_fetcher.done or (self._agreement is not None and self._agreement.ended)
+            last = data_fetcher.done if self._agreement is None else self._agreement.ended
             source = batch = transfer_batch(context, batch, 0)
         batch_idx = progress.batch
         progress.batch, progress.total_batches = batch_idx + 1, progress.total_batches + 1
@@ -121,6 +122,8 @@ class TrainingEpochLoop(Loop):
             if hooks.module.training_step != self._step_method:  # it has been patched
                 self._read_signature(data_fetcher)
             outputs = train_step.train((source, batch_idx) if self._takes_batch_idx else (source,))
+        if context.is_filler_step and self._agreement is not None:
+            self._agreement.end_step()
         monitor.note_batch(step, outputs)
         if iterator is not None:
             batch, progress.is_last_batch = iterator.batch, last or iterator.ends_epoch
@@ -134,6 +137,8 @@ class TrainingEpochLoop(Loop):
         self.trainer.raised_flags = strategy.flags.poll(progress.total_batches)
         progress.phase, progress.row_logged = BATCH_END, False
         self._end_batch(outputs, batch)
+        if context.is_filler_step and self._agreement is not None:
+            self._agreement.end_batch()
 
     def _end_batch(self, outputs: Any, batch: Any) -> None:
         context, store = self.context, self.store
@@ -164,6 +169,8 @@ class TrainingEpochLoop(Loop):
         trainer = self.trainer
         fit_loop = trainer.fit_loop
         if trainer.raised_flags or fit_loop.preempted:
+            if DIVERGED in trainer.raised_flags:
+                self.monitor.end_fit()
             preemption.act_on_flags(trainer)
         if trainer.should_stop:
             preemption.agree_to_stop(trainer)
@@ -360,4 +367,5 @@ class TrainingEpochLoop(Loop):
 
     def teardown(self) -> None:
         self._step_method = self._iterator = self._agreement = self.held = None
+        self.context.strategy.adds_no_gradient = False
         self.val_loop.teardown()

@@ -6,28 +6,29 @@ import contextlib
 import copy
 from collections import Counter
 from collections.abc import Iterator
-from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from fulmen.data.combined import CombinedLoader
 from fulmen.data.feed import Feed
+from fulmen.data.samplers import is_shared_out
+from fulmen.data.sizes import has_iterable_dataset
 from fulmen.data.stream import Stream, carried_over
 from fulmen.data.workers import has_persistent_workers
+from fulmen.metrics.isolation import TRAINING, Isolation, note_stage
 from fulmen.metrics.objects import (
     even_out_metric_lists,
     metric_objects,
     metric_state,
     set_metric_state,
     update_counts,
-    warn_of_shared_metrics,
 )
 from fulmen.metrics.reports import results_table
 from fulmen.metrics.store import MetricStore
 from fulmen.metrics.sync import sync_step, users_reduce
 from fulmen.trainer.checkpoints import loop_state
-from fulmen.trainer.loops.alignment import aligned_batches
+from fulmen.trainer.loops.alignment import aligned_batches, without_repeats
 from fulmen.trainer.loops.base import Loop
 from fulmen.trainer.loops.sources import DataSource, LoadedAt, StepIterator, wants_iterator
 from fulmen.trainer.profiling import time_fetches
@@ -223,12 +224,20 @@ class InferenceLoop(Loop):
 
     def _batches(self, feed: Feed) -> Iterator[Any]:
         trainer, strategy = self.trainer, self.context.strategy
+        batches = without_repeats(self.context, feed, self._collects_by_rank)
         if strategy.world_size == 1:
-            yield from map(itemgetter(0), feed)
+            yield from batches
             return
-        batches = aligned_batches(self.context, feed)
+        batches = aligned_batches(self.context, feed, batches)
         yield from preemption.until_preempted(trainer, batches) if trainer.state.fn == "fit" else batches
         even_out_metric_lists(trainer.lightning_module, strategy)
+
+    def _collects_by_rank(self) -> bool:
+        """Whether the program may take what one rank has seen for the whole, as it can where every rank sees all."""
+        module, hook = self.trainer.lightning_module, f"on_{self.name}_epoch_end"
+        users = [it for it in self.trainer.callbacks if not type(it).__module__.startswith("fulmen.")]
+        has_old_hook = self.name != "predict" and is_overridden(f"{self.name}_epoch_end", module)
+        return has_old_hook or any(is_overridden(hook, it) for it in (module, *users))
 
     def teardown(self) -> None:
         if self._combined_loader is not None:
@@ -251,6 +260,8 @@ class Snapshot(NamedTuple):
 
 class EvaluationLoop(InferenceLoop):
     """`trainer.validate_loop`, `trainer.test_loop`, and the validation within a fit."""
+
+    isolation: Isolation | None = None  # of the running evaluation
 
     def __init__(
         self,
@@ -304,28 +315,26 @@ class EvaluationLoop(InferenceLoop):
         if within_fit:
             self._at_start = self._snapshot()
         store.reset()
+        isolation = self.isolation = Isolation(trainer.lightning_module, self.name)
+        note_stage(isolation.metrics.values(), TRAINING if trainer.fit_loop.is_training else None)
         context.log_to(store)
         with self._without_gradients():
             feeds = self._feeds()
             self._begin(feeds)
             for index, feed in enumerate(feeds):
                 store.loader_idx = index if len(feeds) > 1 else None
-                with contextlib.suppress(StopIteration):  # from a step that fetches its own batches
-                    for batch, batch_idx, arguments in self._steps(feed, index, len(feeds) > 1):
-                        if context.is_filler_step:
-                            self._advance_without_trace(batch, batch_idx, arguments)
-                        else:
-                            self.advance(batch, batch_idx, arguments)
+                reported = [it.metric for it in store.entries.values() if it.suffix and it.metric is not None]
+                with isolation.around_loader(reported):
+                    self._run_loader(feed, index, len(feeds) > 1)
                 reports.end_steps(store)
                 if not trainer.sanity_checking:
                     reports.publish()
 
             store.loader_idx = None
+            isolation.join_loaders()
             if self.listener is not None:
                 self.listener.end_epoch()
             hooks.on_all(f"on_{self.name}_epoch_end")
-            training = trainer.fit_loop.epoch_loop.store.entries.values() if within_fit else ()
-            warn_of_shared_metrics([*training, *store.entries.values()])
             reports.settle(store)
             row = {} if trainer.sanity_checking else reports.publish()
             results = [self._results(row, index if len(feeds) > 1 else None) for index in range(len(feeds))]
@@ -344,6 +353,26 @@ class EvaluationLoop(InferenceLoop):
         if self.verbose and trainer.is_global_zero and any(results):
             print(results_table(results, self.fn.value))
         return results
+
+    def _run_loader(self, feed: Feed, index: int, several: bool) -> None:
+        context, store, strategy = self.context, self.store, self.context.strategy
+        store.planned_samples, communicates = feed.sample_counter(), False
+        with contextlib.suppress(StopIteration):  # from a step that fetches its own batches
+            for batch, batch_idx, arguments in self._steps(feed, index, several):
+                is_probed = not batch_idx and store.distributed
+                before = strategy.programs_collective_count if is_probed else 0
+                if context.is_filler_step:
+                    self._advance_without_trace(batch, batch_idx, arguments)
+                else:
+                    self.advance(batch, batch_idx, arguments)
+                communicates = communicates or (is_probed and strategy.programs_collective_count != before)
+        # Ranks that read the same data, or that add up their results themselves, log sums that are whole already.
+        shares_streams = context.options.use_distributed_sampler and context.options.shard_iterables is not False
+        loaders = feed.combined.flattened
+        is_shared = all(is_shared_out(it) or (shares_streams and has_iterable_dataset(it)) for it in loaders)
+        for entry in store.entries.values():
+            if entry.loader_idx == store.loader_idx:
+                entry.may_repeat = communicates or not is_shared
 
     def log_eval_end_metrics(self, row: dict[str, Any]) -> None:
         """Write the evaluation's row. DVCLive looks for this method's name on the stack."""
@@ -382,11 +411,19 @@ class EvaluationLoop(InferenceLoop):
         self.store = MetricStore(training=False)
         self.store.loader_idx = store.loader_idx
         self.context.log_to(self.store)
+        emptied = [] if self.isolation is None else self.isolation.emptied
+        emptied_before = len(emptied)
         self.advance(batch, batch_idx, arguments)
         self.store = store
         self.context.log_to(store)
         for metric, state in zip(metrics, states, strict=True):
             set_metric_state(metric, state)
+        for metric in emptied[emptied_before:]:  # what it held has been set aside, as on the other ranks
+            metric.reset()
+
+    def teardown(self) -> None:
+        super().teardown()
+        self.isolation = None
 
     def _results(self, row: dict[str, Any], loader_idx: int | None) -> dict[str, Any]:
         names = (name for entry, name, _ in self.store.values() if entry.loader_idx in (None, loader_idx))
@@ -398,6 +435,9 @@ class EvaluationLoop(InferenceLoop):
         hooks.notify(f"on_{self.name}_end")
         hooks.on(trainer.strategy, f"on_{self.name}_end")
         self.store.reset()
+        if self.isolation is not None:
+            self.isolation.end(gives_back=trainer.state.fn == "fit" or trainer.fit_loop.is_training)
+            self.isolation = None
         if trainer.dialect.forces_train_mode or is_overridden(train_hook, trainer.lightning_module):
             hooks.on_module(train_hook)
             self.modes_before, trainer.strategy.model.training = [], trainer.lightning_module.training

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from fulmen.callbacks import Checkpoint, EarlyStopping
 from fulmen.core.schedules import cover_new_groups
+from fulmen.metrics.isolation import TRAINING, note_stage
+from fulmen.metrics.objects import metric_objects
 from fulmen.metrics.reports import Reports
 from fulmen.metrics.store import MetricStore
 from fulmen.trainer.checkpoints import loop_state
@@ -23,6 +25,7 @@ from fulmen.trainer.loops.switches import Switches
 from fulmen.trainer.loops.training_data import TrainingData
 from fulmen.trainer.progress import BATCH, EPOCH_END, EPOCH_START, ProgressView
 from fulmen.trainer.states import RunningStage
+from fulmen.trainer.step.intervals import settle_intervals
 from fulmen.trainer.stopping import preemption
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
 
@@ -67,9 +70,14 @@ class FitLoop(Loop):
         if resuming is not None:
             resuming.load_data()
         self.setup_data()
+        if 0 not in (self.max_epochs, self.max_steps):
+            self.data.refuse_if_empty(has_run=False)
         if self.skip and not (resuming is not None and resuming.has_work):
             if resuming is not None:
                 resuming.close_finished_run()
+                for callback in self.trainer.callbacks:
+                    if hasattr(callback, "_end_on_average"):  # as the first start did, in `on_train_end`
+                        callback._end_on_average(self.trainer, self.trainer.lightning_module)
             self._tell_why_done()
             return
         self.reset()
@@ -89,7 +97,8 @@ class FitLoop(Loop):
         self.note_stop()
         if self.context.options.validate_at_end and self.progress.total_batches > batches_before:
             last_step.finish_last_step(self)
-        self.epoch_loop.monitor.read_verdicts(wait=True)
+        self.epoch_loop.monitor.end_training()
+        note_stage(metric_objects(self.trainer.lightning_module).values(), TRAINING)
         self.is_training = False
         self.on_run_end()
         self._tell_why_done()
@@ -103,6 +112,8 @@ class FitLoop(Loop):
             epoch_loop.val_loop.setup_data()
             trainer.state.stage = RunningStage.TRAINING
         self.context.log_to(epoch_loop.store)
+        settle_intervals(self.context, self.max_batches, self.max_epochs, self.max_steps)
+        epoch_loop.monitor.begin_training()
         epoch_loop.validated_at = time.monotonic()
         self.context.hooks.on_all("on_train_start")
         self.context.hooks.on(trainer.strategy, "on_train_start")
@@ -115,6 +126,7 @@ class FitLoop(Loop):
         if progress.phase != EPOCH_START:  # resumed within the epoch
             return
         self.setup_data()
+        self.data.refuse_if_empty(has_run=False)
         if not self.data.pass_is_fresh:
             self.data.set_epoch(progress.epoch)
         progress.batch, progress.is_last_batch = 0, False
@@ -134,6 +146,7 @@ class FitLoop(Loop):
         if self.progress.phase != EPOCH_END:
             assert self.data.feed is not None
             self.epoch_loop.run(self.data.feed)
+            self.data.refuse_if_empty(has_run=not self.progress.batch and self.data.feed.done and not self.done)
             if self.context.options.validate_at_end and last_step.is_last_step(self):
                 last_step.validate_last_step(self)
         else:  # resumed in the epoch's closing hooks, and so after any such validation
@@ -207,10 +220,13 @@ class FitLoop(Loop):
     @property
     def _can_stop_early(self) -> bool:
         progress = self.progress
-        return progress.epoch >= (self.min_epochs or 0) and progress.global_step >= (self.min_steps or 0)
+        has_minimum = progress.epoch >= (self.min_epochs or 0) and progress.global_step >= (self.min_steps or 0)
+        return has_minimum or self.context.diverged
 
     def _reason_to_stop(self) -> str | None:
         progress = self.progress
+        if self.context.diverged:
+            return "the weights hold NaN"
         if self.max_batches == 0:
             return "there are no training batches"
         if self.max_steps != -1 and progress.global_step >= self.max_steps:

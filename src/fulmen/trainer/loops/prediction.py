@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fulmen.data.samplers import RecordingBatchSampler, is_map_loader, with_attributes
+from fulmen.data.feed import Feed
+from fulmen.data.samplers import RecordingBatchSampler, batches_in_steps, is_map_loader, with_attributes
 from fulmen.trainer.loops.evaluation import InferenceLoop
 from fulmen.trainer.progress import BATCH_END
 from fulmen.utilities.apply_func import map_children, move_data_to_device
@@ -26,11 +27,12 @@ class PredictionLoop(InferenceLoop):
     """`trainer.predict_loop`."""
 
     current_batch: Any = None
+    gathers_for_hooks = False  # whether the hooks of the epoch's end, and so a writer, get them too
 
     def __init__(self, trainer: Trainer | None = None, inference_mode: bool = True) -> None:
         super().__init__(trainer, "predict", inference_mode)
         self.return_predictions = True
-        self.gathers = False
+        self.gathers = False  # whether the caller gets all ranks' predictions
         self.current_batch_indices: list[int] = []
         self.epoch_batch_indices: list[list[list[int]]] = []  # by loader, then by batch
         self._predictions: list[list[Any]] = []
@@ -87,11 +89,11 @@ class PredictionLoop(InferenceLoop):
                         if keeps and real:
                             self._predictions[index].append(move_data_to_device(output, "cpu"))
                             self.epoch_batch_indices[index] += [self.current_batch_indices] if queue is not None else []
+            if self.gathers_for_hooks:
+                self._gather_all(feeds)
             hooks.on_all("on_predict_epoch_end")
-            if self.gathers and trainer.world_size > 1:
-                self._predictions = [
-                    self._gather(index, feed.combined.flattened[0]) for index, feed in enumerate(feeds)
-                ]
+            if self.gathers and not self.gathers_for_hooks:
+                self._gather_all(feeds)
             results = self.predictions if self.return_predictions else None
             if trainer.dialect.old_hooks or not self.return_predictions:
                 self._predictions = []
@@ -102,8 +104,15 @@ class PredictionLoop(InferenceLoop):
                 self._restore_modes()
         return results
 
-    def _gather(self, index: int, loader: Any) -> list[Any]:
-        """All ranks' outputs, as the batches that one process would have returned."""
+    def _collects_by_rank(self) -> bool:
+        return not self.gathers or (not self.gathers_for_hooks and super()._collects_by_rank())
+
+    def _gather_all(self, feeds: list[Feed]) -> None:
+        for index, feed in enumerate(feeds if self.trainer.world_size > 1 else ()):
+            self._predictions[index], self.epoch_batch_indices[index] = self._gather(index, feed.combined.flattened[0])
+
+    def _gather(self, index: int, loader: Any) -> tuple[list[Any], list[list[int]]]:
+        """All ranks' outputs, as the batches that one process would have returned, and those batches' indices."""
         mine = (self._predictions[index], self.epoch_batch_indices[index])
         strategy = self.trainer.strategy
         ranks = strategy.data_group.members_of(strategy.exchange(mine, "gathering predictions"))
@@ -111,15 +120,15 @@ class PredictionLoop(InferenceLoop):
         batches = [indices for _, theirs in ranks for indices in theirs]
         if len(batches) != len(outputs):  # no indices: a stream, or a loader that does not batch
             turns = itertools.zip_longest(*([[output] for output in theirs] for theirs, _ in ranks), fillvalue=[])
-            return [output for turn in turns for single in turn for output in single]
+            return [output for turn in turns for single in turn for output in single], []
         rows = {
             sample: _row(output, position, len(indices))
             for output, indices in zip(outputs, batches, strict=True)
             for position, sample in enumerate(indices)
         }
-        ordered = [rows[sample] for sample in sorted(rows)]
         size = max(map(len, batches), default=1) if loader.batch_size is None else loader.batch_size
-        return [_joined(ordered[start : start + size]) for start in range(0, len(ordered), size)]
+        batches = batches_in_steps(sorted(rows), size, steps=0)
+        return [_joined([rows[sample] for sample in indices]) for indices in batches], batches
 
 
 def _is_per_sample(output: Any, count: int) -> bool:

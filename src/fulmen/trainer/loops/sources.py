@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypedDict
@@ -12,8 +13,11 @@ from torch.utils.data import DataLoader, RandomSampler
 
 from fulmen.data.combined import CombinedLoader
 from fulmen.data.feed import Feed
-from fulmen.data.samplers import count_batches, distribute, index_sampler, is_map_loader, without_shuffling
+from fulmen.data.overfitting import with_fixed_batches, without_shuffling
+from fulmen.data.repeats import Watch
+from fulmen.data.samplers import count_batches, distribute, index_sampler, is_map_loader
 from fulmen.data.sizes import sized_len
+from fulmen.data.splits import check_same_split
 from fulmen.data.stream_shares import share_stream
 from fulmen.dialect import Dialect
 from fulmen.trainer.context import RunContext
@@ -33,6 +37,7 @@ class DataSource:
 
     instance: Any
     name: str
+    is_checked = False  # whether the ranks have compared their splits. A later load may draw a subset on purpose.
 
     def is_module(self) -> bool:
         return getattr(self.instance, "_declares_hooks", False) is True
@@ -41,6 +46,7 @@ class DataSource:
         return is_overridden(self.name, self.instance) if self.is_module() else self.instance is not None
 
     def attach(self, loaders: Any, module: Any, datamodule: Any) -> None:
+        self.is_checked = False
         if loaders is not None:
             self.instance = loaders
         else:
@@ -64,6 +70,12 @@ class DataSource:
         )
         cycles = combined.mode == "max_size_cycle"
         prepared = [self._prepare(context, loader, stage, cycles) for loader in combined.flattened]
+        if context.strategy.world_size > 1 and not self.is_checked:
+            self.is_checked, compare = True, functools.partial(context.strategy.exchange, tag=f"the {stage} data")
+            check_same_split(prepared, compare, "pass `use_distributed_sampler=False`")
+        if context.settings.overfit_batches and stage in ("train", "val"):
+            prepared = list(map(with_fixed_batches, prepared))
+        prepared = list(map(context.strategy.process_dataloader, prepared))
         if any(new is not old for new, old in zip(prepared, combined.flattened, strict=True)):
             combined.flattened = prepared
         flag = f"limit_{stage}_batches"
@@ -78,7 +90,7 @@ class DataSource:
                 f"{origin} {loader!r}, which cannot be iterated over. Give a DataLoader or another iterable."
             )
         strategy, options = context.strategy, context.options
-        if isinstance(loader, DataLoader) and sized_len(loader) == 0 and strategy.world_size == 1:
+        if isinstance(loader, DataLoader) and sized_len(loader) == 0 and strategy.world_size == 1 and stage != "train":
             hint = " Its `drop_last` leaves out a batch that is not full." if loader.drop_last else ""
             context.warn_once(f"empty {stage} loader", f"A {stage} loader is empty: it has no batches.{hint}")
         if context.dialect.iterates_on_load and not isinstance(loader, DataLoader):
@@ -99,7 +111,18 @@ class DataSource:
             pads = options.pad_evaluation
             pads = getattr(strategy, "pads_evaluation", False) if pads is None else pads
             mode = "padded" if pads else "predict" if stage == "predict" else "evaluate"
-        return strategy.process_dataloader(distribute(loader, kwargs, mode))
+        return distribute(loader, kwargs, mode)
+
+
+STREAM_CHOICES = "Or have that done with `Trainer(shard_iterables=True)`. `shard_iterables=False` keeps the repeats."
+
+
+def watch_for_repeats(context: RunContext, loader: Any) -> Watch | None:
+    """What finds out whether all readers repeat a stream, unless the user has said how streams are to be read."""
+    if context.options.shard_iterables is not None:
+        return None
+    ranks = context.strategy.distributed_sampler_kwargs or {}
+    return Watch.if_needed(loader, ranks["rank"] if ranks.get("num_replicas", 1) > 1 else None)
 
 
 def shown_loaders(dialect: Dialect, combined: CombinedLoader | None, training: bool = False) -> Any:

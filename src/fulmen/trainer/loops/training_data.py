@@ -9,10 +9,11 @@ from typing import Any
 from fulmen.callbacks import Checkpoint
 from fulmen.data.combined import CombinedLoader
 from fulmen.data.feed import Item, ResumableFeed
+from fulmen.data.sizes import sized_len
 from fulmen.data.stream import carried_over
 from fulmen.trainer.context import RunContext
-from fulmen.trainer.loops.alignment import shortest_length
-from fulmen.trainer.loops.sources import DataSource, LoadedAt, wants_iterator
+from fulmen.trainer.loops.alignment import common_length
+from fulmen.trainer.loops.sources import STREAM_CHOICES, DataSource, LoadedAt, wants_iterator, watch_for_repeats
 from fulmen.trainer.profiling import time_fetches
 from fulmen.trainer.step.side_stream import SideStreamCopy
 from fulmen.utilities.exceptions import MisconfigurationException
@@ -57,7 +58,7 @@ class TrainingData:
         self.combined, self.feed = combined, self._make_feed(combined)
         if previous is not None:
             self.feed.streams = carried_over(previous.streams, self.feed.streams)
-        self.full_length = shortest_length(context, self.feed.length)
+        self.full_length = common_length(context, self.feed.length)
         self._set_length(self.full_length)
         if iterate and context.dialect.iterates_on_load:
             self.begin_pass_early(epoch, is_used=epoch == 0)
@@ -73,6 +74,9 @@ class TrainingData:
         copies = asked and not own_fetching and not context.hooks.has_transfer_hooks()
         looks_ahead = False if own_fetching else True if copies else None
         feed = ResumableFeed(combined, looks_ahead, context.options.replay_data)
+        for stream in feed.streams if self.feed is None else ():  # a reload brings the same kind of stream
+            watch = watch_for_repeats(context, stream.loader)
+            stream.watch = None if watch is None else (watch, STREAM_CHOICES)
         loop_name = "TrainingEpochLoop" if context.dialect.nested_loop_state else "_TrainingEpochLoop"
         time_fetches(context, feed, f"[{loop_name}].train_dataloader_next")
         feed.copy_ahead = SideStreamCopy(device) if copies else None
@@ -97,6 +101,20 @@ class TrainingData:
             )
         else:
             settings.val_check_batch = batches if batches == math.inf else max(1, int(batches * interval))
+
+    def refuse_if_empty(self, has_run: bool) -> None:
+        """Raise if the loaders have no length, or if an epoch `has_run` and found no batch in them."""
+        if self.combined is None or not self.context.settings.limit_train_batches or not (has_run or self.length == 0):
+            return
+        loaders, epoch = self.combined.flattened, self.context.progress.epoch
+        empty = [loader for loader in loaders if sized_len(loader) == 0]
+        if any(getattr(loader, "drop_last", False) for loader in empty):
+            why = "Its `drop_last` leaves out a batch that is not full. Lower the batch size, or turn that off."
+        elif epoch and not empty:
+            why = "It can be read only once, as a generator can. Pass a DataLoader, or set max_epochs=1."
+        else:
+            why = "Check its data set. To fit without training, set limit_train_batches=0."
+        raise MisconfigurationException(f"A training loader is empty: it has no batch for epoch {epoch}. {why}")
 
     def close(self) -> None:
         if self.feed is not None:
@@ -146,7 +164,7 @@ class TrainingData:
         if self.feed is None:
             return None
         return {
-            "feed": self.feed.state_dict(self.feed.fetched - refetch),
+            "feed": self.feed.state_dict(max(self.feed.fetched - refetch, 0)),
             "loaded_at": self.loaded_at,
             "pass_is_fresh": self.pass_is_fresh,
             "refetch": refetch,
@@ -168,8 +186,9 @@ class TrainingData:
         refetched = next(feed, None) if state["refetch"] else None
         feed.end_seek()
         if mid_epoch and feed.length != feed._full_length:
-            self._set_length(shortest_length(self.context, feed.length))
-        if mid_epoch and feed.done and (len(ranks) != strategy.world_size or feed.length != feed._full_length):
+            self._set_length(common_length(self.context, feed.length))
+        is_replanned = mid_epoch and (len(ranks) != strategy.world_size or feed.length != feed._full_length)
+        if is_replanned and strategy.reduce_boolean_decision(feed.done):
             self.context.progress.is_last_batch = True
         return refetched, feed.inexact
 

@@ -116,7 +116,7 @@ class CurrentRun:
         if not self._keeps_record:
             return
         if error is None:
-            record.status = run_records.FINISHED
+            record.status = run_records.DIVERGED if trainer.diverged else run_records.FINISHED
             self._clear_leftovers(record.attempts[:-1])
         elif isinstance(error, (KeyboardInterrupt, SystemExit)):
             record.status = run_records.INTERRUPTED

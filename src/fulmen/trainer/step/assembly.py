@@ -25,7 +25,7 @@ def assemble(context: RunContext, adapt_output: Callable[[Any], Any] | None = No
         stages.insert(1, weights.normalise)
     if options.micro_batch_size is not None:
         run_pass = MicroBatches(context, run_pass, weights)
-    if options.on_nonfinite != "warn":
+    if options.guards_updates:
         run_pass = guard = Guard(context, run_pass)
         stages.insert(0, guard.check)
     return run_pass, stages

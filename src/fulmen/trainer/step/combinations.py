@@ -16,7 +16,7 @@ def check_combinations(context: RunContext) -> None:
         if value and (obstacle := next(_obstacles(context, name, value), None)):
             raise MisconfigurationException(f"{name}={value!r} does not work with {obstacle}.")
     strategy = context.strategy
-    if options.on_nonfinite != "warn" and (strategy.holds_gradients or strategy.root_device.type == "xla"):
+    if options.guards_updates and (strategy.holds_gradients or strategy.root_device.type == "xla"):
         raise MisconfigurationException(
             f"on_nonfinite={options.on_nonfinite!r} does not work with {type(strategy).__name__}, which cannot show its"
             " gradients before each update. Leave it out."

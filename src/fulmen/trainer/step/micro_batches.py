@@ -25,6 +25,7 @@ class MicroBatches(Around):
     def __init__(self, context: RunContext, inner: Pass, weights: WeightedLoss | None) -> None:
         super().__init__(context, inner)
         self.weights, self.is_automatic = weights, context.options.micro_batch_size == "auto"
+        self.copies_to_host = False  # the window's gradients, once the device has had no room for their copy
 
     def run(self, work: Work) -> Outputs:
         if not self.is_automatic:
@@ -43,7 +44,7 @@ class MicroBatches(Around):
 
     def _run_until_it_fits(self, work: Work) -> Outputs:
         context, weights = self.context, self.weights
-        before = BeforeStep(context.hooks.module, gradients=not work.begins)
+        before = self._before(work)
         total = None if weights is None else weights.total
         while True:
             logged = self._logged_parts()
@@ -52,16 +53,26 @@ class MicroBatches(Around):
                     return self._run_parts(work, logged)
                 except RuntimeError as error:
                     rows = min(count_rows(work.arguments[0]), context.micro_batch_size or math.inf)
-                    if not is_oom_error(error) or rows <= 1:
+                    if not is_oom_error(error) or (rows <= 1 and not before.move_to_host()):
                         raise
             # Only here, outside the `except` block, has the traceback let go of the failed pass's activations.
-            context.micro_batch_size = math.ceil(rows / 2)
+            context.micro_batch_size, self.copies_to_host = math.ceil(rows / 2), self.copies_to_host or rows <= 1
             log.info(f"Out of memory with {rows} rows at a time. Going on with {context.micro_batch_size}.")
             logged.undo()
             garbage_collection_cuda()
             before.restore()
             if weights is not None:
                 weights.total = total
+
+    def _before(self, work: Work) -> BeforeStep:
+        module = self.context.hooks.module
+        try:
+            return BeforeStep(module, gradients=not work.begins, on_host=self.copies_to_host)
+        except RuntimeError as error:
+            if not is_oom_error(error) or self.copies_to_host:
+                raise
+        self.copies_to_host = True
+        return self._before(work)
 
     def _split(self, batch: Any) -> list[Any]:
         size, strategy = self.context.micro_batch_size, self.context.strategy

@@ -26,7 +26,7 @@ class Work(NamedTuple):
     ends: bool  # whether an update follows
     skips_backward: bool = False
     share: float = 1  # how much of the batch the arguments hold
-    weigh: Callable[[Tensor | None, Outputs], Tensor | None] | None = None  # gives what to differentiate
+    weigh: Callable[[Any, Tensor | None, Outputs], Tensor | None] | None = None  # gives what to differentiate
 
 
 class Pass(Protocol):
@@ -59,13 +59,13 @@ class ForwardBackward:
         if not torch.is_grad_enabled():  # some optimizers call their closure under `no_grad`
             with torch.enable_grad():
                 return self.run(work)
-        loss, outputs = window_loss(self.forward(work.arguments), work.size)
+        loss, outputs = window_loss(returned := self.forward(work.arguments), work.size)
         if work.skips_backward:
             return outputs
         if work.begins:
             self.clear_gradients(work.optimizer)
         if work.weigh is not None:
-            loss = work.weigh(loss, outputs)
+            loss = work.weigh(returned, loss, outputs)
         elif loss is not None and work.share != 1:
             loss = loss * work.share
         if loss is None:

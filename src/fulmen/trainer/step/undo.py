@@ -21,11 +21,18 @@ def _copy(value: Any) -> Any:
 class BeforeStep:
     """A copy of the random state, a module's buffers and metric objects, and with `gradients`, those too."""
 
-    def __init__(self, module: Any, gradients: bool) -> None:
+    def __init__(self, module: Any, gradients: bool, on_host: bool = False) -> None:
         self.module, self.random = module, rng_state()
         self.buffers = {name: it.detach().clone() for name, it in module.named_buffers() if not is_lazy(it)}
         self.metrics = [(metric, _copy(metric_state(metric))) for metric in metric_objects(module).values()]
-        self.gradients = {it: it.grad.clone() for it in module.parameters() if gradients and it.grad is not None}
+        held = {it: it.grad for it in module.parameters() if gradients and it.grad is not None}
+        self.gradients = {it: held[it].to("cpu" if on_host else None, copy=True) for it in held}
+
+    def move_to_host(self) -> bool:
+        """Free the device's memory of the copied gradients. Returns whether they took any."""
+        on_device = [parameter for parameter, gradient in self.gradients.items() if not gradient.is_cpu]
+        self.gradients.update({parameter: self.gradients[parameter].cpu() for parameter in on_device})
+        return bool(on_device)
 
     def restore_buffers(self) -> None:
         for name, buffer in self.module.named_buffers():
@@ -39,4 +46,6 @@ class BeforeStep:
         for metric, state in self.metrics:
             set_metric_state(metric, _copy(state))
         for parameter in self.module.parameters() if gradients else ():
-            parameter.grad = self.gradients[parameter].clone() if parameter in self.gradients else None
+            parameter.grad = None  # first, so that the device never holds one gradient twice
+            if parameter in self.gradients:
+                parameter.grad = self.gradients[parameter].to(parameter.device, copy=True)

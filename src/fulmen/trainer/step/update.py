@@ -103,8 +103,9 @@ class TrainStep:
         return outputs.get("loss")
 
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        self.window.has_manual_gradients = True
-        self.run_pass.manual_backward(loss, *args, **kwargs)
+        if not self.skips_backward:
+            self.window.has_manual_gradients = True
+            self.run_pass.manual_backward(loss, *args, **kwargs)
 
     def skip_batch(self) -> None:
         """The loader has given None for a batch. A window still begins or ends with it."""

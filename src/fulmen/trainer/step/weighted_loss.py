@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from fulmen._torch.private import is_dtensor
+from fulmen.metrics.store import MetricStore
+from fulmen.metrics.weighted import noting_values, weigh_logged_loss
 from fulmen.storage.values import host_copy
 from fulmen.trainer.context import RunContext
-from fulmen.trainer.step.outputs import Outputs
+from fulmen.trainer.step.outputs import Outputs, split_loss
 from fulmen.trainer.step.passes import Around, Pass, Work
 from fulmen.utilities.exceptions import MisconfigurationException
 
@@ -40,12 +42,16 @@ class WeightedLoss(Around):
         self.unit: Tensor | None = None
 
     def run(self, work: Work) -> Outputs:
-        return self.inner.run(work._replace(weigh=partial(self.weigh, work)))
+        with noting_values(self.context.reports.store or MetricStore(training=True)):
+            return self.inner.run(work._replace(weigh=partial(self.weigh, work)))
 
-    def weigh(self, work: Work, loss: Tensor | None, outputs: Outputs) -> Tensor | None:
+    def weigh(self, work: Work, returned: Any, loss: Tensor | None, outputs: Outputs) -> Tensor | None:
         """What to differentiate in place of `loss`, which has been divided by the window's size already."""
         strategy = self.context.strategy
-        weight = loss_weight({"loss_weight": 0} if loss is None or not work.share else outputs, strategy.root_device)
+        counts = loss is not None and work.share and not strategy.adds_no_gradient
+        weight = loss_weight(outputs if counts else {"loss_weight": 0}, strategy.root_device)
+        if (store := self.context.reports.store) is not None and (own_loss := split_loss(returned)[0]) is not None:
+            weigh_logged_loss(store, own_loss, weight, work.begins)
         if self.unit is None:
             # Counts in the thousands would overflow float16 gradients, so they are measured in a unit of about their
             # own size. It is a power of two, which changes no rounding, and is the same on all ranks.
