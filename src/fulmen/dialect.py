@@ -69,10 +69,8 @@ class Dialect:
     batch_size_margin: bool = True  # rather than stopping at the data set's size
 
     # Checkpoints
-    always_rewrites_last: bool = False
+    always_rewrites_last: bool = False  # after every epoch or validation, even if no save is due
     reuses_newest_name: bool = True  # without a monitor; 1.9 counts a version up instead
-    waits_for_monitored_value: bool = True  # a save that is due in a step is put off until validation has logged it
-    keeps_resumed_file: bool = True  # ModelCheckpoint does not delete another run's file that this one began from
     restores_callbacks_for_evaluation: bool = True
     cli_config_in_checkpoints: bool = True
     loads_onto_cpu: bool = False

@@ -78,7 +78,7 @@ def test_a_log_file_gets_few_plain_lines(tick, epochs, monkeypatch, capsys):
 @pytest.mark.parametrize("kind", [callbacks.TQDMProgressBar, callbacks.RichProgressBar])
 def test_bars_cover_every_stage_and_a_resume(kind, terminal, monkeypatch):
     monkeypatch.setattr(sys, "stdout", Terminal() if terminal else io.StringIO())
-    fitted(callbacks.ModelCheckpoint("saved", every_n_train_steps=3), max_epochs=1)
+    fitted(callbacks.ModelCheckpoint("saved", every_n_train_steps=3, save_top_k=-1), max_epochs=1)
     trainer = fitted(kind(), max_epochs=1, ckpt_path="saved/epoch=0-step=3.ckpt")
     for stage in (trainer.validate, trainer.test, trainer.predict):
         stage(trainer.lightning_module)
@@ -202,6 +202,10 @@ def test_a_failure_leaves_a_checkpoint_that_success_removes():
         fitted(saver, callbacks.LambdaCallback(on_train_epoch_end=fail))
     assert torch.load(saver.ckpt_path)["global_step"] == 4
     assert fitted(saver, ckpt_path=saver.ckpt_path).global_step == 8
+    assert os.path.exists(saver.ckpt_path)  # the user named it
+    with pytest.raises(KeyError):
+        fitted(saver := callbacks.OnExceptionCheckpoint("again"), callbacks.LambdaCallback(on_train_epoch_end=fail))
+    assert fitted(saver, ckpt_path="last").global_step == 8
     assert not os.path.exists(saver.ckpt_path)
 
 

@@ -126,8 +126,9 @@ def test_the_range_test_leaves_a_lazy_layer_with_its_first_weights():
 def test_steps_that_are_not_counted_bring_a_warning():
     model = module(training_step=lambda self, batch, batch_idx: self.trainer.optimizers[0].step())
     model.automatic_optimization = False
-    with pytest.warns(UserWarning, match="no checkpoint"):
-        fitted(model, callbacks=[callbacks.ModelCheckpoint()])
+    with pytest.warns(UserWarning, match="`global_step` at 0"):
+        fitted(model, callbacks=[saver := callbacks.ModelCheckpoint()])
+    assert saver.best_model_path.endswith("epoch=1-step=0.ckpt")
 
 
 def test_a_plateau_scheduler_ahead_of_validation_names_the_cause():

@@ -13,6 +13,7 @@ from fulmen.callbacks.old_arguments import translated_by
 from fulmen.core.callback import Callback
 from fulmen.utilities.exceptions import check_choice, did_you_mean
 from fulmen.utilities.rank_zero import log, rank_prefixed_message, rank_zero_info, rank_zero_warn
+from fulmen.utilities.scores import default_mode
 
 if TYPE_CHECKING:
     from fulmen.core.module import LightningModule
@@ -42,7 +43,8 @@ class EarlyStopping(Callback):
     """Stops once `monitor` has not improved by `min_delta` for `patience` checks in a row.
 
     It also stops on a value that is not finite, better than `stopping_threshold`, or worse than
-    `divergence_threshold`. Checks follow each validation, or each training epoch if there is none.
+    `divergence_threshold`. Checks follow each validation, or each training epoch if there is none. With no `mode`, a
+    score such as "val_acc" should rise, and any other value fall.
     """
 
     mode_dict: ClassVar[dict[str, Callable[..., Tensor]]] = {"min": torch.lt, "max": torch.gt}
@@ -60,7 +62,7 @@ class EarlyStopping(Callback):
         min_delta: float = 0.0,
         patience: int = 3,
         verbose: bool = False,
-        mode: str = "min",
+        mode: str | None = None,
         strict: bool = True,
         check_finite: bool = True,
         stopping_threshold: float | None = None,
@@ -69,6 +71,7 @@ class EarlyStopping(Callback):
         log_rank_zero_only: bool = False,
     ) -> None:
         super().__init__()
+        mode = default_mode(monitor) if mode is None else mode
         check_choice("mode", mode, self.mode_dict)
         self.monitor, self.mode, self.patience = monitor, mode, patience
         self.min_delta = -min_delta if mode == "min" else min_delta
@@ -87,6 +90,11 @@ class EarlyStopping(Callback):
     def monitor_op(self) -> Callable[..., Tensor]:
         """Tells whether its first argument is better than its second."""
         return self.mode_dict[self.mode]
+
+    def _start_afresh(self) -> None:
+        self.wait_count = self.stopped_epoch = 0
+        self.best_score = torch.tensor(torch.inf if self.mode == "min" else -torch.inf)
+        self.stopping_reason, self.stopping_reason_message = EarlyStoppingReason.NOT_STOPPED, None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._given_patience, self._has_asked = self.patience, False

@@ -2,63 +2,58 @@
 
 from __future__ import annotations
 
+import difflib
 import os
-import shutil
 import time
-import weakref
+from collections.abc import Callable
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
 
-from fulmen.callbacks.checkpoint_files import CheckpointFiles
+from fulmen.callbacks.checkpoint_ranking import RANKING, CheckpointRanking
+from fulmen.callbacks.checkpoint_resume import LatestSave
 from fulmen.callbacks.early_stopping import describe_missing_monitor
 from fulmen.callbacks.old_arguments import translated_by
 from fulmen.core.callback import Callback
 from fulmen.runtime import frozen
-from fulmen.storage import files, stamps
+from fulmen.storage import claims, files
+from fulmen.storage.checkpoint_io import TorchCheckpointIO, innermost, wait_for_writes
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 from fulmen.utilities.overrides import ignores_batch
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
+from fulmen.utilities.scores import default_mode
 
 if TYPE_CHECKING:
     from fulmen.core.module import LightningModule
     from fulmen.trainer.trainer import Trainer
 
 
-_RANKING = ("best_model_score", "best_k_models", "kth_best_model_path", "kth_value", "last_model_path")
-
-
 class Checkpoint(Callback):
     """The base of callbacks that save checkpoints. They run after all the others."""
 
-    def _saves_after_batches(self) -> bool:
-        """Whether our own `on_train_batch_end` may save. One that a user wrote is always taken to."""
-        return False
 
-    def _save_last_step(self, trainer: Trainer, epoch: int) -> None:
-        """Under `validate_at_end`, save the fit's last step if the schedule has not."""
-
-    def _trim(self, trainer: Trainer, checkpoint: dict[str, Any], path: Any) -> None:
-        """Take out of a finished checkpoint what this callback leaves out of its files."""
-
-
-class ModelCheckpoint(CheckpointFiles, Checkpoint):
+class ModelCheckpoint(CheckpointRanking, Checkpoint):
     """Saves after each epoch, or every `every_n_epochs`, `every_n_train_steps` or `train_time_interval`.
 
-    It keeps the `save_top_k` best by `monitor`, or without one the newest; -1 keeps all. `filename` may hold logged
-    names as format fields, such as "{epoch}-{val_loss:.2f}". `save_last` also keeps the newest as "last.ckpt", or
-    with "link" as a link. With `restore_best`, the fit ends on the best checkpoint's weights. `save_trainable_only`
-    leaves out parameters that are frozen and unchanged.
+    It keeps the `save_top_k` best by `monitor`, or without one the newest; -1 keeps all. With no `mode`, a score such
+    as "val_acc" is maximised and any other value minimised. `filename` may hold logged names as format fields, such as
+    "{epoch}-{val_loss:.2f}". `save_last` also keeps the newest as "last.ckpt", or with "link" as a link. With
+    `restore_best`, the fit ends on the best checkpoint's weights. `save_trainable_only` leaves out parameters that are
+    frozen and unchanged.
     """
 
-    _displaced = ""  # the file to delete once the one being written is safe
-    _defer_save_until_validation = False
-    _last_checkpoint_saved = ""
     restore_best = save_trainable_only = False
-    _base: dict[str, Any] | None = None  # the fingerprints of the frozen weights, from before any training
     _folder_is_derived = False
+    _follows_validation = True  # no schedule was given, so an epoch that is not validated is not saved
+    _defer_save_until_validation = False  # a save is due, and waits for a score of the weights
+    _step_checked: int | None = None  # the global step after the batch before
+    _epoch_checked = -1  # the latest epoch whose save has been considered
+    _scored_at: int | None = None  # the global step at which the monitored value was last logged
+    _ended_at: int | None = None  # the global step at which the end of a fit was last saved
+    _inherited: dict[str, Tensor] | None = None  # the ranking that a checkpoint brought from another folder
+    _thawed: dict[str, Tensor] | None = None  # the base's weights that training has changed since, for `restore_best`
 
     @translated_by("checkpoint_arguments")
     def __init__(
@@ -71,7 +66,7 @@ class ModelCheckpoint(CheckpointFiles, Checkpoint):
         save_top_k: int = 1,
         save_on_exception: bool = False,
         save_weights_only: bool = False,
-        mode: str = "min",
+        mode: str | None = None,
         auto_insert_metric_name: bool = True,
         every_n_train_steps: int | None = None,
         train_time_interval: timedelta | None = None,
@@ -86,6 +81,7 @@ class ModelCheckpoint(CheckpointFiles, Checkpoint):
         if restore_best and (monitor is None or save_top_k == 0):
             raise MisconfigurationException("restore_best=True needs a `monitor` to rank by, and a save_top_k but 0.")
         self.restore_best, self.save_trainable_only = restore_best, save_trainable_only
+        mode = default_mode(monitor) if mode is None else mode
         check_choice("mode", mode, ("min", "max"))
         _check_schedule(save_top_k, monitor, every_n_train_steps, every_n_epochs, train_time_interval)
         local = dirpath and files.is_local(dirpath)
@@ -97,13 +93,9 @@ class ModelCheckpoint(CheckpointFiles, Checkpoint):
         by_default = every_n_train_steps is None and train_time_interval is None and every_n_epochs is None
         self._every_n_epochs = 1 if by_default else every_n_epochs or 0
         self._every_n_train_steps, self._train_time_interval = every_n_train_steps or 0, train_time_interval
-        self._last_global_step_saved = 0
+        self._follows_validation = by_default
         self._last_time_checked: float | None = None
-        self.current_score: Tensor | None = None
-        self.best_model_score: Tensor | None = None
-        self.best_k_models: dict[str, Tensor] = {}
-        self.best_model_path = self.kth_best_model_path = self.last_model_path = ""
-        self.kth_value = torch.tensor(torch.inf if mode == "min" else -torch.inf)
+        self._forget_files()
 
     @property
     def every_n_epochs(self) -> int | None:
@@ -111,15 +103,31 @@ class ModelCheckpoint(CheckpointFiles, Checkpoint):
         return self._every_n_epochs
 
     @property
+    def folder_is_derived(self) -> bool:
+        """Whether `dirpath` was left out, and so follows the logger's folder."""
+        return self._folder_is_derived
+
+    @property
     def state_key(self) -> str:
         schedule = ("every_n_train_steps", "every_n_epochs", "train_time_interval")
         settings = {name: getattr(self, f"_{name}") for name in schedule}
         return self._generate_state_key(monitor=self.monitor, mode=self.mode, **settings)
 
-    # When to save
+    # Before training
+
+    def _start_afresh(self) -> None:
+        self._forget_files()
+        self._base, self._thawed, self._named = None, None, ()
+        if self._folder_is_derived:
+            self.dirpath = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._written = {}
+        self._written.clear()
+        self._inherited = self._step_checked = self._resumed_order = None
+        if stage == "fit" and not trainer.progress.total_batches:  # what an earlier Trainer counted means nothing here
+            self._last_global_step_saved = self._batches_saved = 0
+            self._scored_at = self._ended_at = self._newest = None
+            self._epoch_checked, self._defer_save_until_validation = -1, False
         if self.dirpath is None:
             self.dirpath, self._folder_is_derived = trainer.strategy.broadcast(_default_folder(trainer)), True
         else:  # ranks with different working folders or clocks would disagree about which files are ours to remove
@@ -132,29 +140,62 @@ class ModelCheckpoint(CheckpointFiles, Checkpoint):
             raise MisconfigurationException(
                 "A fit can end on the weights of one checkpoint. Set restore_best only once."
             )
+        if not trainer.fast_dev_run and (self.save_last or self._is_on()):
+            self._check_folder(trainer)
+        self._note_named_file(trainer)
+        if self._inherited:
+            found = {path: score for path, score in self._inherited.items() if self.file_exists(path, trainer)}
+            self.best_k_models, self._inherited = found, None
+            self._rank()
+        self._drop_surplus(trainer)
         if self.save_trainable_only and self._base is None:
             self._base = frozen.fingerprints(pl_module)
+        if self._base and self.restore_best:  # assigned only here, so that other fits' steps pay nothing for it
+            vars(self)["on_after_backward"] = self._keep_thawed_weights
+        self._promised = self._stored = self._outcome()
         self._last_time_checked = time.monotonic()
+
+    def _check_folder(self, trainer: Trainer) -> None:
+        problem, folder = None, str(self.dirpath)
+        if trainer.is_global_zero and isinstance(io := innermost(trainer.strategy.checkpoint_io), TorchCheckpointIO):
+            try:
+                claims.clear_abandoned(folder, trainer.run_id or "")
+                if type(io) is trainer.strategy.default_checkpoint_io:  # a subclass may write somewhere else
+                    files.check_writable(folder)
+            except OSError as error:
+                reason = f"No checkpoint can be written ({error.strerror or error}). Give another `dirpath`"
+                problem = OSError(error.errno, f"{reason} or `default_root_dir` than", folder)
+        if problem := trainer.strategy.broadcast(problem):
+            raise problem
+
+    def _keep_thawed_weights(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """The best file may have left out a weight that the coming step changes for the first time."""
+        kept = self._thawed or {}
+        self._thawed = kept | frozen.thawed(pl_module, (self._base or {}).keys() - kept.keys())
+        type(self).on_after_backward(self, trainer, pl_module)
+
+    # When a save is due
+
+    @property
+    def saves_after_batches(self) -> bool:
+        """Whether the schedule goes by steps or by time."""
+        return bool(self._every_n_train_steps) or self._train_time_interval is not None
+
+    def _is_on(self) -> bool:
+        return bool(self._every_n_epochs or self.saves_after_batches) and self.save_top_k != 0
 
     @ignores_batch
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._every_n_train_steps:
-            if trainer.global_step % self._every_n_train_steps:
+        if every := self._every_n_train_steps:
+            # With several optimizers the count can jump over a multiple, and under accumulation it rests on one.
+            before, self._step_checked = self._step_checked, (step := trainer.global_step)
+            if not step or step // every <= (step - 1 if before is None else before) // every:
                 return
         elif self._train_time_interval is None or not self._time_is_up(trainer):
             return
-        candidates = self._monitor_candidates(trainer)
-        waits = self.monitor is not None and (self.monitor not in candidates or self._fresh_value_follows(trainer))
-        if (waits and trainer.dialect.waits_for_monitored_value) or self._validation_renews_score(trainer):
-            self._defer_save_until_validation = True
-        elif not self._should_skip_saving_checkpoint(trainer):
-            self._save_topk_checkpoint(trainer, candidates)
-            self._save_last_checkpoint(trainer, candidates)
-
-    def _saves_after_batches(self) -> bool:
-        return bool(self._every_n_train_steps) or self._train_time_interval is not None
+        self._save_as_due(trainer, after_batch=True)
 
     def _time_is_up(self, trainer: Trainer) -> bool:
         assert self._train_time_interval is not None
@@ -169,78 +210,57 @@ class ModelCheckpoint(CheckpointFiles, Checkpoint):
         self._last_time_checked = now
         return True
 
-    def _fresh_value_follows(self, trainer: Trainer) -> bool:
-        follows = trainer.is_last_batch and trainer.fit_loop.epoch_loop._should_check_val_epoch()
-        return follows and not self._should_save_on_train_epoch_end(trainer)
-
-    def _validation_renews_score(self, trainer: Trainer) -> bool:
-        """Whether the monitored value is an earlier validation's, and this step is about to get its own."""
-        epoch_loop = trainer.fit_loop.epoch_loop
-        if self.monitor is None or not trainer.fit_loop.validates or epoch_loop._validates_once_an_epoch():
-            return False
-        if self._should_save_on_train_epoch_end(trainer):
-            return False
-        from_training = {entry.name + fork for entry in epoch_loop.store.entries.values() for fork in ("", "_step")}
-        return self.monitor not in (*from_training, "step", "epoch") and trainer.fit_loop.validation_follows()
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit" or trainer.sanity_checking:
+            return
+        self._note_score(trainer)
+        if not self._should_save_on_train_epoch_end(trainer):
+            self._check_epoch(trainer)
+        elif self._defer_save_until_validation and not trainer.is_last_batch:  # the score will not last until then
+            self._save_as_due(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._should_save_on_train_epoch_end(trainer):
-            self._save_if_epoch_is_due(trainer)
+        self._note_score(trainer)
+        is_passed_over = self._epoch_checked != trainer.current_epoch and self._epoch_is_due(trainer)
+        is_passed_over = is_passed_over and not self._follows_validation
+        if self._should_save_on_train_epoch_end(trainer) or not trainer.will_validate:
+            self._check_epoch(trainer)
+        elif is_passed_over and self._save_on_train_epoch_end is False:
+            self._defer_save_until_validation = True
+        elif is_passed_over or self._awaited_score_has_come(trainer):
+            self._save_as_due(trainer)
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self._should_save_on_train_epoch_end(trainer):
-            self._save_if_epoch_is_due(trainer)
+    def _epoch_is_due(self, trainer: Trainer) -> bool:
+        return bool(self._every_n_epochs) and (trainer.current_epoch + 1) % self._every_n_epochs == 0
 
-    def _save_if_epoch_is_due(self, trainer: Trainer) -> None:
-        if self._should_skip_saving_checkpoint(trainer):
-            return
-        candidates = self._monitor_candidates(trainer)
-        deferred = self._defer_save_until_validation and trainer.validating
-        self._defer_save_until_validation &= not deferred
-        if deferred or (self._every_n_epochs and (trainer.current_epoch + 1) % self._every_n_epochs == 0):
-            self._save_topk_checkpoint(trainer, candidates)
-        if trainer.dialect.always_rewrites_last or self._last_global_step_saved == trainer.global_step:
-            self._save_last_checkpoint(trainer, candidates)
+    def _awaited_score_has_come(self, trainer: Trainer) -> bool:
+        is_waiting = self._defer_save_until_validation
+        return is_waiting and (trainer.validating or (self._ranks() and self._has_fresh_score(trainer)))
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not (self._last_checkpoint_saved or trainer.dialect.always_rewrites_last):
-            self._save_last_checkpoint(trainer, self._monitor_candidates(trainer))
-
-    def _save_last_step(self, trainer: Trainer, epoch: int) -> None:
-        is_switched_off = not (self._every_n_epochs or self._saves_after_batches())
-        if not is_switched_off and not self._should_skip_saving_checkpoint(trainer):
-            candidates = self._monitor_candidates(trainer) | {"epoch": torch.tensor(epoch)}
-            self._save_topk_checkpoint(trainer, candidates)
-            self._save_last_checkpoint(trainer, candidates)
-
-    def _trim(self, trainer: Trainer, checkpoint: dict[str, Any], path: Any) -> None:
-        if self._base is not None and path in (self._last_checkpoint_saved, self.last_model_path):
-            frozen.leave_out(checkpoint, trainer.lightning_module, self._base)
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if self.save_on_exception and not self._should_skip_saving_checkpoint(trainer):
-            # Other ranks may not be here, so nothing is asked of them.
-            path = self._own_or_free_path(trainer, self._monitor_candidates(trainer), None)
-            if self._would_lose_finite_weights(trainer, path, together=False):
-                return
-            self._save_checkpoint(trainer, path)
-            if self.save_last and self._claim_last_path(trainer, {}, together=False):
-                self._save_checkpoint(trainer, self.last_model_path)
-            rank_zero_info(f"Saved {path} after {type(exception).__name__}.")
+    def _check_epoch(self, trainer: Trainer) -> None:
+        self._epoch_checked = trainer.current_epoch
+        if self._epoch_is_due(trainer) or self._awaited_score_has_come(trainer):
+            self._save_as_due(trainer)
+        elif trainer.dialect.always_rewrites_last and not self._should_skip_saving_checkpoint(trainer):
+            with self._aside():
+                self._save_last_checkpoint(trainer, self._monitor_candidates(trainer))
 
     def _should_skip_saving_checkpoint(self, trainer: Trainer) -> bool:
-        idle = trainer.fast_dev_run or trainer.sanity_checking or trainer.state.fn != "fit"
-        return bool(idle) or trainer.global_step == self._last_global_step_saved
+        if trainer.fast_dev_run or trainer.sanity_checking or trainer.state.fn != "fit":
+            return True
+        if trainer.global_step or trainer.lightning_module.automatic_optimization:
+            return trainer.global_step == self._last_global_step_saved
+        return trainer.progress.total_batches == self._batches_saved  # the module trains in a way that we cannot count
 
     def _should_save_on_train_epoch_end(self, trainer: Trainer) -> bool:
         if self._save_on_train_epoch_end is not None:
             return self._save_on_train_epoch_end
         # A rank with no share of the validation data still takes part in it.
-        validates = sum(trainer.num_val_batches) or trainer.fit_loop.epoch_loop.val_loop.has_run
+        validates = sum(trainer.num_val_batches) or trainer.has_validated
         once_per_epoch = trainer.val_check_interval == 1.0 or not validates
         return once_per_epoch and trainer.check_val_every_n_epoch == 1
 
-    # What to keep
+    # Scores
 
     def _monitor_candidates(self, trainer: Trainer) -> dict[str, Any]:
         candidates = dict(trainer.callback_metrics)
@@ -250,171 +270,179 @@ class ModelCheckpoint(CheckpointFiles, Checkpoint):
             candidates[name] = logged.int() if isinstance(logged, Tensor) else torch.tensor(position)
         return candidates
 
-    def _save_topk_checkpoint(self, trainer: Trainer, monitor_candidates: dict[str, Any]) -> None:
-        if self.save_top_k == 0:
-            return
-        if self.monitor is None and trainer.dialect.default_monitor in monitor_candidates:
-            self.monitor = trainer.dialect.default_monitor
-        if self.monitor is None:
-            self._save_none_monitor_checkpoint(trainer, monitor_candidates)
-            return
-        if self.monitor not in monitor_candidates:
-            message = describe_missing_monitor("ModelCheckpoint", self.monitor, monitor_candidates)
-            if trainer.fit_loop.epoch_loop.val_loop.has_run:
-                raise MisconfigurationException(message)
-            rank_zero_warn(message)
-        self._save_monitor_checkpoint(trainer, monitor_candidates)
+    def _ranks(self) -> bool:
+        return self.monitor is not None and self.save_top_k != 0
 
-    def _save_none_monitor_checkpoint(self, trainer: Trainer, monitor_candidates: dict[str, Any]) -> None:
-        previous = self.best_model_path
-        if self.save_top_k == 1 and self._would_lose_finite_weights(trainer, previous):
+    def _note_score(self, trainer: Trainer) -> None:
+        if self.monitor is None and (default := trainer.dialect.default_monitor) in trainer.callback_metrics:
+            self.monitor = default
+        if self.monitor is not None and self.monitor in trainer.fresh_metrics:
+            self._scored_at = trainer.global_step
+
+    def _has_fresh_score(self, trainer: Trainer) -> bool:
+        """Whether the monitored value is one of the present weights. One that no `self.log` gave is taken to be."""
+        is_fresh = self._scored_at in (None, trainer.global_step) or self.monitor in ("step", "epoch")
+        return trainer.strategy.broadcast(is_fresh and self.monitor in self._monitor_candidates(trainer))
+
+    def _check_monitor_exists(self, trainer: Trainer, candidates: dict[str, Any]) -> None:
+        monitor = self.monitor or ""
+        message = describe_missing_monitor("ModelCheckpoint", monitor, candidates)
+        is_misspelt = not trainer.will_validate and difflib.get_close_matches(monitor, candidates, cutoff=0.9)
+        is_missing, is_mistake = trainer.strategy.broadcast((monitor not in candidates, bool(is_misspelt)))
+        if is_missing and (trainer.has_validated or is_mistake):
+            raise MisconfigurationException(message)
+        if is_missing and not trainer.will_validate:
+            rank_zero_warn(f"{message} Until then the newest weights are kept.")
+
+    # Saves
+
+    def _save_as_due(self, trainer: Trainer, after_batch: bool = False) -> None:
+        """Every scheduled save comes here. A ranking waits for a score of the weights, but "last" never does."""
+        self._note_score(trainer)
+        if self._should_skip_saving_checkpoint(trainer):
             return
-        reusable = previous if trainer.dialect.reuses_newest_name else None
-        self.best_model_path = self._get_metric_interpolated_filepath_name(monitor_candidates, trainer, reusable)
-        self._replace(trainer, previous if self.save_top_k == 1 else "", self.best_model_path)
-
-    def _save_monitor_checkpoint(self, trainer: Trainer, monitor_candidates: dict[str, Any]) -> None:
-        current: Any = monitor_candidates.get(self.monitor or "")
-        if self.check_monitor_top_k(trainer, current):
-            self._update_best_and_save(current, trainer, monitor_candidates)
-        elif self.verbose:
-            rank_zero_info(f"Step {trainer.global_step}: {self.monitor} is not among the best {self.save_top_k}.")
-
-    def check_monitor_top_k(self, trainer: Trainer, current: Tensor | None = None) -> bool:
-        """Whether this value earns a place among the best."""
-        if current is None:
-            return False
-        if self.save_top_k == -1 or len(self.best_k_models) < self.save_top_k:
-            return True
-        worst = self.best_k_models[self.kth_best_model_path]
-        return trainer.strategy.reduce_boolean_decision(
-            bool(current < worst if self.mode == "min" else current > worst)
-        )
-
-    def _update_best_and_save(self, current: Tensor, trainer: Trainer, monitor_candidates: dict[str, Any]) -> None:
-        scores = self.best_k_models
-        displaced = self.kth_best_model_path if len(scores) == self.save_top_k else ""
-        if self._would_lose_finite_weights(trainer, displaced):
-            return
-        scores.pop(displaced, None)
-        path = self._get_metric_interpolated_filepath_name(monitor_candidates, trainer, displaced)
-        current = torch.as_tensor(current)
-        worst = torch.inf if self.mode == "min" else -torch.inf
-        self.current_score = scores[path] = torch.full_like(current, worst) if current.isnan() else current
-        sign = 1 if self.mode == "min" else -1
-        ranks = {name: sign * float(score) for name, score in scores.items()}
-        if self.save_top_k in (-1, len(scores)):
-            self.kth_best_model_path = max(ranks, key=ranks.__getitem__)
-            self.kth_value = scores[self.kth_best_model_path]
-        self.best_model_path = min(ranks, key=ranks.__getitem__)
-        self.best_model_score = scores[self.best_model_path]
-        if self.verbose:
-            rank_zero_info(f"Step {trainer.global_step}: {self.monitor} is {current:.5g}; saving {path}.")
-        self._replace(trainer, displaced, path)
-
-    def _save_last_checkpoint(self, trainer: Trainer, monitor_candidates: dict[str, Any]) -> None:
-        if not self.save_last or self._would_lose_finite_weights(trainer, self.last_model_path):
-            return
-        previous, self.last_model_path = self.last_model_path, self._last_path(trainer, monitor_candidates)
-        if self.save_last == "link" and self._last_checkpoint_saved not in ("", previous) and self.save_top_k != 0:
-            self._link_checkpoint(trainer, self._last_checkpoint_saved, self.last_model_path)
+        candidates = self._monitor_candidates(trainer)
+        if not self._ranks() or self._has_fresh_score(trainer):
+            self._defer_save_until_validation = False
+            self._save_topk_checkpoint(trainer, candidates)
+            self._save_last_checkpoint(trainer, candidates)
+        elif after_batch and trainer.validation_follows:
+            self._defer_save_until_validation = True
         else:
-            self._replace(trainer, previous, self.last_model_path)
+            if not after_batch:
+                self._check_monitor_exists(trainer, candidates)
+            keeps_all = self.save_top_k == -1
+            self._defer_save_until_validation = not (keeps_all and self.best_k_models)
+            with self._aside():
+                if keeps_all or not (self.save_last or self._has_own_ranked_file()):
+                    self._save_unranked(trainer, candidates)
+                self._save_last_checkpoint(trainer, candidates)
 
-    # Files
+    def owes_end(self, trainer: Trainer) -> bool:
+        """Whether `save_end` has anything to consider."""
+        if self._ended_at == trainer.global_step or trainer.fast_dev_run or not (self.save_last or self._is_on()):
+            return False
+        return not self._should_skip_saving_checkpoint(trainer) or _ends_on_an_average(trainer)
 
-    def _replace(self, trainer: Trainer, old: str, new: str) -> None:
-        removes = old and self._should_remove_checkpoint(trainer, old, new) and self._is_own(trainer, old)
-        self._displaced = old if removes else ""
-        self._save_checkpoint(trainer, new)
-        if self._displaced:
-            self._remove_checkpoint(trainer, self._displaced)
-        self._displaced = ""
+    def save_end(self, trainer: Trainer, epoch: int) -> None:
+        """Save the weights that a fit ends on, unless they are saved or only better ones are wanted."""
+        if not self.owes_end(trainer):
+            return
+        is_saved, self._ended_at = self._should_skip_saving_checkpoint(trainer), trainer.global_step
+        candidates = self._monitor_candidates(trainer) | {"epoch": torch.tensor(epoch)}
+        is_average, newest = _ends_on_an_average(trainer), self._newest
+        if is_average:
+            self._newest = None  # no link may lead to this step's file, which lacks the average
+        if self._is_on() and self.monitor is None and is_saved:
+            self._replace(trainer, "", self.best_model_path)
+        elif self._is_on() and self.monitor is None:
+            self._save_topk_checkpoint(trainer, candidates)
+        elif self._is_on() and not is_saved and (newest is None or newest[1] != trainer.global_step):
+            self._rank_end(trainer, candidates, is_scored=not is_average and self._has_fresh_score(trainer))
+        self._save_last_checkpoint(trainer, candidates)
 
-    def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:
-        self._last_global_step_saved, self._last_checkpoint_saved = trainer.global_step, filepath
-        trainer.save_checkpoint(filepath, self.save_weights_only)
-        run = trainer.fit_loop.context.run
-        kept = (self.best_model_path, self.last_model_path, *(self.best_k_models if self.save_top_k != -1 else ()))
-        self._written = {path: self._written[path] for path in kept if path in self._written}
-        self._written[filepath] = {"id": trainer.run_id, "finite": run is None or run.saved_finite_weights}
-        for logger in trainer.loggers if trainer.is_global_zero else ():
-            logger.after_save_checkpoint(weakref.proxy(self))
+    def _rank_end(self, trainer: Trainer, candidates: dict[str, Any], is_scored: bool) -> None:
+        """An end with no score takes no ranked file's place, but it may take a free one."""
+        if is_scored:
+            self._save_topk_checkpoint(trainer, candidates)
+        has_room = self._defer_save_until_validation and len(self.best_k_models) < self.save_top_k
+        has_nothing = not (self.save_last or self._has_own_ranked_file())
+        if has_nothing or (not is_scored and (has_room or self.save_top_k == -1)):
+            self._save_unranked(trainer, candidates)
 
-    def to_yaml(self, filepath: Any = None) -> None:
-        """Write the best checkpoints' paths and scores, by default to "best_k_models.yaml" beside them."""
-        import yaml
+    def save_changed_weights(self, trainer: Trainer) -> bool:
+        """Save weights that `on_train_end` has changed, in a file of their own. False if only the best are wanted."""
+        if not (self.save_last or (self._is_on() and self.monitor is None)):
+            return False
+        path = self._free_path(trainer, {}, "final", None, "last")
+        trainer.save_checkpoint(path, weights_only=True, frozen_base=self._base)
+        self._note_outcome(trainer)
+        rank_zero_info(f"The weights changed in `on_train_end`, and are saved in {path}.")
+        return True
 
-        with files.atomic_write(filepath or os.path.join(self.dirpath, "best_k_models.yaml")) as file:
-            file.write(yaml.dump({path: float(score) for path, score in self.best_k_models.items()}).encode())
+    def save_resume_point(self, trainer: Trainer, write: Callable[[str, bool], None], together: bool) -> str | None:
+        """For a fit that has to stop: have `write(path, is_spare)` save it, and return where, if anywhere.
+
+        A spare file is one that the user did not ask for, and that only serves to resume.
+        """
+        if self._would_lose_finite_weights(trainer, self.last_model_path, together):
+            return None
+        metrics, name = self._monitor_candidates(trainer) if together else {}, self.CHECKPOINT_NAME_LAST
+        if self.save_last and self.save_weights_only:  # the next scheduled save would write weights over "last"
+            path = self._free_path(
+                trainer, metrics, f"{name}{self.CHECKPOINT_JOIN_CHAR}full", None, "resuming", together
+            )
+        else:
+            path = self._free_path(trainer, metrics, name, self.last_model_path, "resuming", together)
+            self.last_model_path = path
+        self._written.pop(path, None)
+        write(path, self.save_weights_only or not self.save_last)
+        return path
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        try:
+            if self._promised is not self._stored or self._claimed:
+                wait_for_writes(trainer.strategy.checkpoint_io)
+        finally:
+            if self._promised is not self._stored:
+                self._return_to_stored()
+            self._release(self._claimed)
+        if self.save_on_exception and not self._should_skip_saving_checkpoint(trainer):
+            self._save_after(trainer, exception)
+
+    def _save_after(self, trainer: Trainer, exception: BaseException) -> None:
+        """Other ranks may not be here, so nothing is asked of them."""
+        newest = self.best_model_path if self.monitor is None and self.save_top_k == 1 else self._unranked_path
+        path = self._free_path(trainer, self._monitor_candidates(trainer), None, newest, together=False)
+        if path in self.best_k_models:  # there is no version counter to tell the two apart
+            path = self.format_checkpoint_name(self._monitor_candidates(trainer), ver=self.STARTING_VERSION)
+        if self._would_lose_finite_weights(trainer, path, together=False):
+            return
+        self._rescue_path = path
+        with self._aside():
+            self._save_checkpoint(trainer, path)
+            if self.save_last:
+                self.last_model_path = self._last_path(trainer, {}, together=False)
+                self._save_checkpoint(trainer, self.last_model_path)
+        rank_zero_info(f"Saved {path} after {type(exception).__name__}.")
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._release(self._claimed)
+        if vars(self).get("on_after_backward") == self._keep_thawed_weights:
+            del vars(self)["on_after_backward"]
 
     # State
 
+    def best_checkpoint(self, trainer: Trainer, **options: Any) -> dict[str, Any] | None:
+        """The contents of the best file, with any base weights that the module no longer has. All ranks call it."""
+        wait_for_writes(trainer.strategy.checkpoint_io)
+        if not (path := trainer.strategy.broadcast(self.best_model_path)):
+            return None
+        checkpoint = trainer.strategy.load_checkpoint(path, **options)
+        frozen.put_back(checkpoint, self._thawed or {})
+        return checkpoint
+
     def state_dict(self) -> dict[str, Any]:
-        state = {name: getattr(self, name) for name in ("monitor", "best_model_path", "current_score", "dirpath")}
-        state |= {} if self._base is None else {frozen.KEY: self._base}
-        return state | {name: getattr(self, name) for name in _RANKING} | {"best_k_models": dict(self.best_k_models)}
+        names = ("monitor", "best_model_path", "current_score", "dirpath", *RANKING, "last_model_path")
+        state = {name: getattr(self, name) for name in names} | {"best_k_models": dict(self.best_k_models)}
+        return state | ({} if self._base is None else {frozen.KEY: self._base})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.best_model_path = state_dict["best_model_path"]
         self._base = state_dict.get(frozen.KEY) if self.save_trainable_only else None
         if state_dict.get("dirpath", self.dirpath) == self.dirpath:
-            vars(self).update({name: state_dict[name] for name in _RANKING if name in state_dict})
+            vars(self).update({name: state_dict[name] for name in (*RANKING, "last_model_path") if name in state_dict})
             self.best_k_models = dict(self.best_k_models)
-            self.kth_best_model_path = self.kth_best_model_path or next(iter(self.best_k_models), "")
-        elif state_dict.get("best_k_models"):
-            rank_zero_warn(f"The best checkpoints so far are in {state_dict['dirpath']}. {self.dirpath} ranks its own.")
+            self._rank()  # `save_top_k` may have changed
+        else:
+            self._inherited = state_dict.get("best_k_models")
 
-    def _exact_part(self, trainer: Trainer) -> _LatestSave:
-        return _LatestSave(self, trainer)
-
-
-class _LatestSave:
-    """How far a `ModelCheckpoint` had come with the save that wrote the checkpoint."""
-
-    def __init__(self, saver: ModelCheckpoint, trainer: Trainer) -> None:
-        self.saver, self.trainer = saver, trainer
-
-    def state_dict(self) -> dict[str, Any]:
-        saver = self.saver
-        return {
-            "folder": saver.dirpath,
-            "step_saved": saver._last_global_step_saved,
-            "path_saved": saver._last_checkpoint_saved,
-            "path_displaced": saver._displaced,
-            "current_score": saver.current_score,
-            "waits_for_validation": saver._defer_save_until_validation,
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take over from the run that saved. It may have died before it deleted the old file or renewed "last"."""
-        saver, trainer = self.saver, self.trainer
-        saver._defer_save_until_validation = state["waits_for_validation"]
-        saver._last_global_step_saved = state["step_saved"]
-        if state["folder"] != saver.dirpath:
-            return
-        saver._last_checkpoint_saved, saver.current_score = state["path_saved"], state["current_score"]
-        saver._displaced, saver._owns_resumed_file = "", True
-        resumed = str(trainer.ckpt_path)
-        if state["path_saved"] != resumed or resumed == saver.last_model_path or not saver._is_own(trainer, resumed):
-            return
-        displaced = state["path_displaced"]
-        if displaced and saver.file_exists(displaced, trainer) and saver._is_own(trainer, displaced):
-            saver._remove_checkpoint(trainer, displaced)
-        if saver.save_last:
-            last = saver.last_model_path = trainer.strategy.broadcast(
-                saver._claim_last_path(trainer, {}, together=False) or ""
-            )
-            if last and trainer.is_global_zero and not files.is_dir(resumed) and _is_behind(last, resumed):
-                with files.open_file(resumed) as source, files.atomic_write(last) as target:
-                    shutil.copyfileobj(source, target)
+    def _exact_part(self, trainer: Trainer) -> LatestSave:
+        return LatestSave(self, trainer)
 
 
-def _is_behind(path: str, other: str) -> bool:
-    stamp, others = stamps.read_stamp(path), stamps.read_stamp(other)
-    if stamp is not None and others is not None:
-        return stamp["order"] < others["order"]
-    return not files.exists(path) or files.modified(path) < files.modified(other)
+def _ends_on_an_average(trainer: Trainer) -> bool:
+    return any(callback._has_unsaved_average(trainer) for callback in trainer.callbacks)
 
 
 def _check_schedule(save_top_k: int, monitor: Any, steps: Any, epochs: Any, interval: Any) -> None:
@@ -440,8 +468,8 @@ def _check_schedule(save_top_k: int, monitor: Any, steps: Any, epochs: Any, inte
 
 def _default_folder(trainer: Trainer) -> str:
     if not trainer.loggers:
-        return os.path.join(trainer.default_root_dir, "checkpoints")
+        return files.join(trainer.default_root_dir, "checkpoints")
     logger = trainer.loggers[0]
     version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
     root = trainer.default_root_dir if logger.save_dir is None else logger.save_dir
-    return os.path.join(root, str(logger.name), version, "checkpoints")
+    return files.join(root, str(logger.name), version, "checkpoints")

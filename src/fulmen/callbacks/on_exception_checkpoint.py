@@ -6,13 +6,15 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from fulmen.callbacks.model_checkpoint import Checkpoint
+from fulmen.storage import files, stamps
+from fulmen.storage.run_records import whole_path
 
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
 
 
 class OnExceptionCheckpoint(Checkpoint):
-    """Saves `dirpath/filename.ckpt` on an exception, and removes it when a run ends well."""
+    """Saves `dirpath/filename.ckpt` on an exception, and removes it when that run's fit ends well."""
 
     FILE_EXTENSION = ".ckpt"
 
@@ -26,11 +28,15 @@ class OnExceptionCheckpoint(Checkpoint):
     @property
     def ckpt_path(self) -> str:
         """The file's path."""
-        return os.path.join(self.dirpath, self.filename + self.FILE_EXTENSION)
+        return files.join(self.dirpath, self.filename + self.FILE_EXTENSION)
 
     def on_exception(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         trainer.save_checkpoint(self.ckpt_path)
 
     def teardown(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if not trainer.interrupted:
+        if trainer.interrupted or trainer.state.fn != "fit":
+            return
+        stamp, named = stamps.read_stamp(self.ckpt_path), trainer.named_ckpt_path
+        is_named = named is not None and whole_path(named) == whole_path(self.ckpt_path)
+        if not is_named and (stamp is None or stamp["id"] == trainer.run_id):
             trainer.strategy.remove_checkpoint(self.ckpt_path)

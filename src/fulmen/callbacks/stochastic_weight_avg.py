@@ -111,6 +111,9 @@ class StochasticWeightAveraging(Callback):
             self._copy(pl_module)
             self._swa_scheduler = self.n_averaged = None
 
+    def _start_afresh(self) -> None:
+        self._init_n_averaged, self._latest_update_epoch, self._scheduler_state = 0, -1, None
+
     def _copy(self, pl_module: LightningModule) -> None:
         self._average_model = copy.deepcopy(pl_module)
         widen(self._average_model)

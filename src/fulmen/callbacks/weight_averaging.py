@@ -84,6 +84,12 @@ class WeightAveraging(Callback):
             pl_module.configure_model()  # the copy needs every layer
             self._copy(pl_module, pl_module.device if self._device is None else self._device)
 
+    def _start_afresh(self) -> None:
+        self._latest_update_step, self._latest_update_epoch = 0, -1
+
+    def _has_unsaved_average(self, trainer: Trainer) -> bool:
+        return self._latest_update_epoch >= 0  # such updates come after the epoch's steps and validation
+
     def _copy(self, module: torch.nn.Module, device: Any) -> None:
         self._average_model = Average(module, device, use_buffers=self._use_buffers, **self._kwargs)
 

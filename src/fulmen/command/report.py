@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from fulmen.history.runs import Run, cell, differing_hparams, find_runs, flat_hparams
 from fulmen.storage import files
+from fulmen.storage.secrets import mask_settings, mask_text
 
 _BUCKETS = 400
 
@@ -83,6 +84,7 @@ def _page(folders: list[str]) -> str:
         raise ValueError(f"there are no runs below {', '.join(folders)}.")
     data = []
     for each in tqdm(found, unit="run", delay=2, leave=False, disable=None):
+        each.run.hparams, each.run.error = mask_settings(each.run.hparams), mask_text(each.run.error)  # of old records
         curves, run = {name: _thinned(*curve) for name, curve in each.read().items()}, each.run
         marks = [["resumed", step] for step in run.resumed_at]
         marks += [[run.status, run.step]] if run.status in ("failed", "dead", "interrupted") else []

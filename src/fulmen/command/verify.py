@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +11,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-_COPIED_BYTES, _MOST_ENTRIES, _DEPTH = 2**20, 200, 3
+from fulmen.command import containment
+
 Trace = dict[tuple[int, int, int], tuple[int, str, int]]  # by batch, order in it and rank: the step, part and checksum
 
 
@@ -20,34 +20,27 @@ class _CannotTell(Exception):
     """The program did not get as far as the end of a fit."""
 
 
-def _mirror(source: Path, target: Path, depth: int = 0) -> None:
-    """Give the program its files. Small ones are copies; large ones, and large or deep folders, are links."""
-    target.mkdir()
-    for entry in source.iterdir():
-        with contextlib.suppress(OSError):
-            if entry in target.parents:
-                continue
-            if entry.is_file() and entry.stat().st_size <= _COPIED_BYTES:
-                shutil.copy2(entry, target / entry.name)
-            elif entry.is_dir() and depth < _DEPTH and entry.name[0] != "." and len(os.listdir(entry)) <= _MOST_ENTRIES:
-                _mirror(entry, target / entry.name, depth + 1)
-            else:
-                (target / entry.name).symlink_to(entry)
-
-
-def _run(command: list[str], folder: Path, plan: dict[str, Any], title: str, end: str = "ended") -> Trace:
+def _run(command: list[str | Path], folder: Path, plan: dict[str, Any], title: str, end: str = "ended") -> Trace:
     print(f"{title} ...", file=sys.stderr, flush=True)
     folder.mkdir()
-    _mirror(Path.cwd(), folder / "work")
-    variables = os.environ | {"FULMEN_VERIFY": json.dumps({"folder": str(folder), **plan})}
+    here = Path.cwd()
+    work = containment.mirror(here, folder / "files")
+    # The program's own file is the mirror's too, since it may write beside itself.
+    words = [
+        str(work / it.relative_to(here) if isinstance(it, Path) and it.is_relative_to(here) else it) for it in command
+    ]
+    options = containment.process_options(folder.parent, {"FULMEN_VERIFY": json.dumps({"folder": str(folder), **plan})})
     with open(folder / "output", "wb") as output:
         streams: Any = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-        process = subprocess.Popen(command, cwd=folder / "work", env=variables, start_new_session=True, **streams)
+        process = subprocess.Popen(words, cwd=work, start_new_session=True, **options, **streams)
     try:
         process.wait()
     finally:
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # its workers and other ranks
+            if sys.platform == "win32":  # there, ranks and workers end as they notice that it has gone
+                process.kill()
+            else:
+                os.killpg(process.pid, signal.SIGKILL)  # its workers and other ranks
     if not (folder / end).exists() and not (folder / "ended").exists():
         said = (folder / "output").read_text(errors="replace").strip().splitlines()[-20:]
         what = f"failed with status {process.returncode}" if process.returncode else "trained nothing with a Trainer"
@@ -72,7 +65,7 @@ def _first_difference(expected: Trace, got: Trace) -> str | None:
     return None
 
 
-def _verify(command: list[str], scratch: Path, batches: int) -> int:
+def _verify(command: list[str | Path], scratch: Path, batches: int) -> int:
     plan: dict[str, Any] = {"batches": batches}
     first = _run(command, scratch / "first", plan, "Run 1 of 3")
     count = max(first)[0]
@@ -106,7 +99,8 @@ def main(arguments: list[str]) -> int:
     if options.batches < 2:
         parser.error(f"--batches {options.batches} must be at least 2")
     dialect = ["--dialect", options.dialect] if options.dialect else []
-    command = [sys.executable, "-m", "fulmen", "run", *dialect, os.path.abspath(options.program), *options.arguments]
+    program = Path(os.path.abspath(options.program))
+    command = [sys.executable, "-m", "fulmen", "run", *dialect, program, *options.arguments]
     try:
         if not os.path.isfile(options.program):
             raise _CannotTell(f"fulmen verify: there is no file {options.program!r}.")

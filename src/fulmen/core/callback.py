@@ -43,6 +43,13 @@ class Callback:
         """What a built-in callback needs to resume exactly, beyond a `state_dict` that has Lightning's keys."""
         return None
 
+    def _start_afresh(self) -> None:
+        """A built-in callback forgets here what it knew of another module."""
+
+    def _has_unsaved_average(self, trainer: Trainer) -> bool:
+        """Whether the module will end on an average that a checkpoint saved earlier in this step may lack."""
+        return False
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Runs on every rank as fit, validate, test or predict begins."""
 

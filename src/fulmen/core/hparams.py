@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 from torch.nn import Module
 
 from fulmen.dialect import current_dialect
+from fulmen.storage.secrets import entries
 from fulmen.utilities.exceptions import did_you_mean
 from fulmen.utilities.parsing import AttributeDict, collect_init_args
 from fulmen.utilities.rank_zero import rank_zero_warn
@@ -68,10 +69,48 @@ def save_hyperparameters(
         obj._hparams_name = "kwargs" if hparams else None
     obj._set_hparams(hparams)
     obj.remove_ignored_hparams(ignored)
-    for name, value in obj._hparams.items():
+    for name, value in entries(obj._hparams) or ():
+        if type(value) in (dict, list):
+            vars(obj).setdefault("_hparams_shared", {})[name] = value
         if isinstance(value, Module):
             rank_zero_warn(f"Checkpoints will hold the module {name!r} twice. Pass `ignore=[{name!r}]` to avoid that.")
     obj._hparams_initial = copy.deepcopy(obj._hparams)
+
+
+def note_constructors_changes(obj: Any) -> None:
+    """Before the first run, find the dicts and lists among the arguments that the constructor has gone on to change.
+
+    It would change them again on loading: an option that it popped would be missing, and a size that it put into a
+    list would be there twice.
+    """
+    initial = vars(obj).get("_hparams_initial", {})
+    for name, value in vars(obj).pop("_hparams_shared", {}).items():
+        if obj.hparams.get(name) is value and name in initial and _layout(value) != _layout(initial[name]):
+            vars(obj).setdefault("_hparams_changed", {})[name] = _layout(value)
+
+
+def hparams_to_rebuild(obj: Any) -> dict[str, Any]:
+    """A dict of hyperparameters, without the constructor's own changes. Those made during a run stay."""
+    hparams, changed = dict(obj.hparams), vars(obj).get("_hparams_changed", {})
+    for name in changed.keys() & hparams.keys():
+        if _layout(hparams[name]) == changed[name]:
+            hparams[name] = _as_given(hparams[name], obj._hparams_initial[name])
+    return hparams
+
+
+def _layout(value: Any) -> Any:
+    """Keys and lengths, which can be compared whatever the values are."""
+    if type(value) is dict:
+        return {key: _layout(item) for key, item in value.items()}
+    return list(map(_layout, value)) if type(value) is list else None
+
+
+def _as_given(value: Any, given: Any) -> Any:
+    if type(value) is type(given) is dict:
+        return given | {key: _as_given(item, given.get(key)) for key, item in value.items()}
+    if type(value) is type(given) is list:
+        return list(map(_as_given, value, given)) if len(value) == len(given) else given
+    return value
 
 
 class HyperparametersMixin:

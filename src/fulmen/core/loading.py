@@ -1,5 +1,6 @@
 """Building a module or a data module from a checkpoint."""
 
+import difflib
 import functools
 import importlib
 import inspect
@@ -13,7 +14,7 @@ from fulmen.dialect import current_dialect
 from fulmen.runtime import frozen
 from fulmen.runtime.deepspeed import files as engine_files
 from fulmen.runtime.state import load_plain_state_dict
-from fulmen.storage import hparams_files, serialization, shards
+from fulmen.storage import hparams_files, secrets, serialization, shards
 from fulmen.utilities.apply_func import move_data_to_device
 from fulmen.utilities.overrides import is_overridden
 from fulmen.utilities.parsing import AttributeDict
@@ -73,9 +74,18 @@ def _construct(cls: Any, checkpoint: dict[str, Any], overrides: dict[str, Any], 
     for key in _OLD_HPARAMS_KEYS if issubclass(cls, torch.nn.Module) else ():
         old = checkpoint.get(key, {})
         saved.update(getattr(old, "__dict__", None) or old)
-    saved.update(checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {}))
-    kind = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_TYPE)
-    saved = kind(saved) if isinstance(kind, type) else AttributeDict(saved) if kind else saved
+    stored, kind = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {}), checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_TYPE)
+    if type(stored) is kind and secrets.is_config(stored) and not saved:
+        saved = stored  # a copy of its items would hold what their resolvers give, and pass that on to new files
+    else:
+        saved.update(stored)
+        saved = kind(saved) if isinstance(kind, type) else AttributeDict(saved) if kind else saved
+    saved, masked = secrets.without_masks(saved)
+    if masked:
+        rank_zero_warn(
+            f"The credentials in the hyperparameters {masked} were not saved. Pass any that {cls.__name__} needs to"
+            " `load_from_checkpoint`."
+        )
     saved = saved if trusted else hparams_files.disarmed(saved, "The checkpoint")  # text may have become a config
 
     parameters = inspect.signature(cls.__init__).parameters
@@ -85,12 +95,20 @@ def _construct(cls: Any, checkpoint: dict[str, Any], overrides: dict[str, Any], 
     instantiator = arguments.pop("_instantiator", None)
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         if unknown := [name for name in overrides if name not in named]:
+            _refuse_misspelt(cls, unknown, [name for name in named if name not in overrides])
             rank_zero_warn(f"{cls.__name__} takes no {', '.join(unknown)}, so `load_from_checkpoint` left that out.")
         arguments = {name: value for name, value in arguments.items() if name in named or name == "_class_path"}
     if instantiator is not None:
         return _instantiator(instantiator, trusted)(cls, arguments)
     arguments.pop("_class_path", None)
     return cls(**arguments)
+
+
+def _refuse_misspelt(cls: type, unknown: list[str], unset: list[str]) -> None:
+    """A script may pass all its options, and then some are like none of the constructor's. A slip is like one."""
+    meant = [difflib.get_close_matches(name, [it for it in unset if it[0] == name[:1]], 1, 0.8) for name in unknown]
+    if all(meant):
+        raise TypeError(f"{cls.__name__} takes no {unknown[0]!r}. Did you mean {meant[0][0]!r}?")
 
 
 def load_from_checkpoint(
@@ -107,7 +125,7 @@ def load_from_checkpoint(
     checkpoint = _read(path, map_location or ("cpu" if onto_cpu else _present_devices), weights_only)
     key, trusted = cls.CHECKPOINT_HYPER_PARAMS_KEY, serialization.is_trusted(weights_only)
     if hparams_file is not None:
-        given = hparams_files.read_hparams_file(hparams_file, trusted)
+        given = hparams_files.read_hparams_file(hparams_file, trusted, checkpoint.get(key))
         checkpoint[key] = {name: value for name, value in given.items() if name != "on_gpu"}
     checkpoint.setdefault(key, {}).update(overrides)
     instance = _construct(cls, checkpoint, overrides, trusted)

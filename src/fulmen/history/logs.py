@@ -7,6 +7,8 @@ import os
 import struct
 from typing import Any
 
+from fulmen.storage.secrets import mask_settings
+
 Curves = dict[str, tuple[list[float], list[float]]]  # for each metric, its steps and its values
 _EVENTS = "events.out.tfevents"
 _MOST_BYTES, _MOST_VALUES = 2**20, 10_000
@@ -90,4 +92,4 @@ def read_hparams(folder: str) -> dict[str, Any]:
         return constructor.construct_object(node) if is_value else node.tag.partition("python/name:")[2] or node.value
 
     found = {} if tree is None else plain(tree)
-    return found if isinstance(found, dict) else {}
+    return mask_settings(found) if isinstance(found, dict) else {}

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fulmen.loggers.logger import Logger, Params, convert_params, flatten_dict, rank_zero_experiment, to_python
+from fulmen.storage.interpolations import logged_form
 from fulmen.utilities.imports import require
 from fulmen.utilities.rank_zero import rank_zero_only
 
@@ -86,7 +87,7 @@ class CometLogger(Logger):
 
     @rank_zero_only
     def log_hyperparams(self, params: Params) -> None:
-        self.experiment.log_parameters(flatten_dict(convert_params(params)))
+        self.experiment.log_parameters(flatten_dict(convert_params(logged_form(params))))
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:

@@ -11,10 +11,12 @@ from typing import Any
 
 from fulmen.loggers.logger import Params, convert_params, flatten_dict, rank_zero_experiment, to_python
 from fulmen.loggers.uploading import UploadingLogger
+from fulmen.storage.interpolations import logged_form
 from fulmen.utilities.imports import require
 from fulmen.utilities.rank_zero import rank_zero_only, rank_zero_warn
 
 _PARAMS_PER_CALL, _PARAM_LENGTH = 100, 250  # what every MLflow server accepts
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")  # in an object's text, which would differ for each copy
 _STATUSES = {"success": "FINISHED", "finished": "FINISHED", "failed": "FAILED"}
 
 
@@ -113,8 +115,12 @@ class MLFlowLogger(UploadingLogger):
 
     @rank_zero_only
     def log_hyperparams(self, params: Params) -> None:
-        flat = flatten_dict(convert_params(params))
-        entries = [_mlflow("entities").Param(_valid_name(k), str(value)[:_PARAM_LENGTH]) for k, value in flat.items()]
+        flat = flatten_dict(convert_params(logged_form(params)))
+        texts = {_valid_name(name): _ADDRESS.sub("", str(value))[:_PARAM_LENGTH] for name, value in flat.items()}
+        logged = self.experiment.get_run(self.run_id).data.params if texts else {}
+        for name in sorted(name for name, text in texts.items() if name in logged and logged[name] != text):
+            self.experiment.set_tag(self.run_id, f"changed/{name}", texts[name])  # a parameter has one value for good
+        entries = [_mlflow("entities").Param(name, text) for name, text in texts.items() if name not in logged]
         for first in range(0, len(entries), _PARAMS_PER_CALL):
             batch = entries[first : first + _PARAMS_PER_CALL]
             self.experiment.log_batch(self.run_id, params=batch, **self._log_batch_kwargs)

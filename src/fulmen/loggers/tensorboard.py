@@ -17,6 +17,7 @@ from fulmen.loggers.logger import (
     to_python,
 )
 from fulmen.storage import files
+from fulmen.storage.interpolations import logged_form
 from fulmen.utilities.imports import is_installed, require
 from fulmen.utilities.model_summary import prepare_example
 from fulmen.utilities.rank_zero import rank_zero_only, rank_zero_warn
@@ -98,7 +99,7 @@ class TensorBoardLogger(FolderLogger):
     @rank_zero_only
     def log_hyperparams(self, params: Params, metrics: Any = None, step: int | None = None) -> None:
         """Record the settings; `metrics` names the values that the HParams tab compares runs by."""
-        params = convert_params(params)
+        params = convert_params(logged_form(params))
         self.hparams.update(params)
         if metrics is None:
             metrics = {"hp_metric": -1} if self._default_hp_metric else {}

@@ -23,10 +23,13 @@ class UploadingLogger(Logger):
         self._checkpoint_callbacks: dict[int, Any] = {}
 
     def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
-        if self._log_model == "all" or (self._log_model and checkpoint_callback.save_top_k == -1):
+        if self._uploads_at_once(checkpoint_callback):
             self._scan_and_log_checkpoints(checkpoint_callback)
         elif self._log_model:
             self._checkpoint_callbacks[id(checkpoint_callback)] = checkpoint_callback
+
+    def _uploads_at_once(self, callback: Any) -> bool:
+        return bool(self._log_model == "all" or (self._log_model and callback.save_top_k == -1))
 
     @abstractmethod
     def _upload(self, path: str, about: dict[str, Any], aliases: list[str]) -> None:
@@ -46,6 +49,14 @@ class UploadingLogger(Logger):
             aliases = ["latest", "best"] if path == best else ["latest"]
             self._upload(path, about | {type(callback).__name__: options}, aliases)
             self._logged_model_time[path] = written
+
+
+def reads_each_checkpoint(logger: Any, callback: Any) -> bool:
+    """Whether the logger's `after_save_checkpoint` may open the file, which must then be on disk."""
+    method = getattr(logger.after_save_checkpoint, "__func__", None)
+    if method is UploadingLogger.after_save_checkpoint:
+        return logger._uploads_at_once(callback)
+    return method is not Logger.after_save_checkpoint
 
 
 def scan_checkpoints(

@@ -9,6 +9,7 @@ from typing import Any
 
 from fulmen.loggers.logger import Params, convert_params, rank_zero_experiment, storable
 from fulmen.loggers.uploading import UploadingLogger
+from fulmen.storage.interpolations import logged_form
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.imports import require
 from fulmen.utilities.rank_zero import rank_zero_only, rank_zero_warn
@@ -102,7 +103,7 @@ class WandbLogger(UploadingLogger):
 
     @rank_zero_only
     def log_hyperparams(self, params: Params) -> None:
-        self.experiment.config.update(storable(convert_params(params)), allow_val_change=True)
+        self.experiment.config.update(storable(convert_params(logged_form(params))), allow_val_change=True)
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:

@@ -1,12 +1,13 @@
 """Checkpoints that leave out frozen weights, and hold a fingerprint of each to notice another base."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from fulmen._torch.private import is_dtensor
 from fulmen.runtime.state import plain_key, plain_state_dict
@@ -33,6 +34,29 @@ def fingerprints(module: Module) -> dict[str, Any]:
     frozen = {name: it for name, it in module.named_parameters(remove_duplicate=False) if not it.requires_grad}
     by_tensor = {it: _fingerprint(it, it.dtype) for it in dict.fromkeys(frozen.values())}
     return {plain_key(name): by_tensor[parameter] for name, parameter in frozen.items()}
+
+
+def checksums(module: Module) -> dict[str, int]:
+    """One for each of a module's dense parameters, to notice that they have changed."""
+    usable = (
+        it for it in module.named_parameters() if not is_lazy(it[1]) and not it[1].is_meta and not it[1].is_sparse
+    )
+    return {name: _fingerprint(it, it.dtype)["crc32"] for name, it in usable if it.numel()}
+
+
+def thawed(module: Module, names: Container[str]) -> dict[str, Tensor]:
+    """Host copies of those of the named parameters that now take gradients. Every rank must ask for a sharded one."""
+    found = {plain_key(name): it for name, it in module.named_parameters(remove_duplicate=False) if it.requires_grad}
+    chosen: dict[str, Any] = {name: it.detach() for name, it in found.items() if name in names}
+    return {name: (it.full_tensor() if is_dtensor(it) else it).to("cpu", copy=True) for name, it in chosen.items()}
+
+
+def put_back(checkpoint: dict[str, Any], weights: Mapping[str, Tensor]) -> None:
+    """Undo `leave_out` for these weights, which the module no longer has as they were."""
+    for name in weights.keys() & checkpoint.get(KEY, {}).keys():
+        del checkpoint[KEY][name]
+        for key in filter(checkpoint.__contains__, _STATES):
+            checkpoint[key][name] = weights[name]
 
 
 def _owner(key: str, names: Mapping[str, Any]) -> str | None:

@@ -7,14 +7,27 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from fulmen._torch.private import is_dtensor
 from fulmen.storage import files, serialization
 from fulmen.storage.files import AnyPath
-from fulmen.utilities.rank_zero import log
+from fulmen.utilities.rank_zero import log, rank_zero_warn
+
+
+class Stamp(NamedTuple):
+    """What a checkpoint says of the save that wrote it. `order` grows with each save of a run."""
+
+    run_id: str
+    order: list[int]
+    is_full: bool
+    is_finite: bool
+
+    @classmethod
+    def of(cls, entry: dict[str, Any]) -> "Stamp":
+        return cls(entry["id"], entry["order"], entry["full"], entry["finite"])
 
 
 class CheckpointIO(ABC):
@@ -57,6 +70,21 @@ def wait_for_writes(io: CheckpointIO) -> None:
     getattr(io, "wait", lambda: None)()
 
 
+def after_writes(io: CheckpointIO, job: Callable[[], None]) -> None:
+    """Call `job` once all that `io` has been given is stored, and never if that fails. This does not wait."""
+    while isinstance(io, WrappingCheckpointIO) and not isinstance(io, AsyncCheckpointIO):
+        io = io._inner
+    if isinstance(io, AsyncCheckpointIO) and io._executor is not None:
+        io._submit(job)
+    else:
+        job()
+
+
+def innermost(io: CheckpointIO) -> CheckpointIO:
+    """The plugin that does the storing, inside any wrappers."""
+    return innermost(io._inner) if isinstance(io, WrappingCheckpointIO) else io
+
+
 class TorchCheckpointIO(CheckpointIO):
     """The default: one file in `torch.save`'s format, on any filesystem that fsspec knows."""
 
@@ -79,7 +107,10 @@ class TorchCheckpointIO(CheckpointIO):
 
     def remove_checkpoint(self, path: AnyPath) -> None:
         """Delete the file, if it is there."""
-        files.remove(path)
+        try:
+            files.remove(path)
+        except PermissionError as error:  # it is open on Windows, or the bucket allows no deleting
+            rank_zero_warn(f"The old checkpoint {path} stays, as it could not be removed: {error}")
 
 
 class WrappingCheckpointIO(CheckpointIO):
@@ -112,6 +143,10 @@ class WrappingCheckpointIO(CheckpointIO):
 
     def remove_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self._inner.remove_checkpoint(*args, **kwargs)
+
+    def wait(self) -> None:
+        """Return once the wrapped plugin has stored all that it was given."""
+        wait_for_writes(self._inner)
 
     def teardown(self) -> None:
         self._inner.teardown()
@@ -171,6 +206,7 @@ class AsyncCheckpointIO(WrappingCheckpointIO):
         error, self._error = self._error, None
         if error is not None:
             raise error
+        super().wait()
 
     def teardown(self) -> None:
         self.wait()

@@ -1,11 +1,15 @@
 """Local and remote files behind one set of functions. Local paths never import fsspec, which is slow to load."""
 
 import contextlib
+import errno
 import os
+import posixpath
 import re
 import shutil
+import stat
+import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from fulmen.storage import processes
@@ -15,6 +19,9 @@ AnyPath = str | os.PathLike[str]
 _TEMPORARY_NAME = re.compile(r"\.fulmen-([0-9a-f]{8})-(\d{1,9})-[0-9a-f]+\.tmp")
 # An upload to these becomes visible only when it is committed, and a rename there is a copy.
 _OBJECT_STORES = ("s3://", "s3a://", "gs://", "gcs://")
+# What a mount answers when it lacks an operation, or lacks it for a name that is taken.
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EINVAL, errno.EXDEV, errno.EPERM, errno.EEXIST, errno.EBUSY)
+_PAUSES = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6)  # in seconds, while Windows refuses to touch a file that is open
 _writes_until_sweep: dict[str, int] = {}
 
 
@@ -33,6 +40,11 @@ def is_local(path: AnyPath) -> bool:
 def local_path(path: AnyPath) -> str:
     """Return a local `path` in the form that `open` takes: no `file://`, and `~` expanded."""
     return os.path.expanduser(str(path).removeprefix("file://").removeprefix("local://"))
+
+
+def join(folder: AnyPath, *names: str) -> str:
+    """`os.path.join`, but a remote path gets forward slashes on Windows too."""
+    return (os.path if is_local(folder) else posixpath).join(str(folder), *names)
 
 
 def exists(path: AnyPath) -> bool:
@@ -73,7 +85,19 @@ def remove(path: AnyPath) -> None:
         elif is_dir(path) and not os.path.islink(local_path(path)):
             shutil.rmtree(local_path(path))
         else:
-            os.remove(local_path(path))
+            _once_closed(os.remove, local_path(path))
+
+
+def _once_closed(operation: Callable[..., None], *paths: str) -> None:
+    """Try again for a few seconds, in case another program has one of the files open."""
+    for pause in _PAUSES:
+        try:
+            return operation(*paths)
+        except PermissionError as error:
+            if error.errno != errno.EACCES:
+                raise
+            time.sleep(pause)
+    return operation(*paths)
 
 
 def _remove_remote(filesystem: Any, path: str) -> None:
@@ -136,11 +160,87 @@ def _write_local(path: str) -> Iterator[IO[bytes]]:
     with temporary_beside(path) as temporary:
         with open(temporary, "xb") as file:
             processes.lock(file)
+            copy_permissions(path, temporary)
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
+            _sync(file)
+        if not rename(temporary, path):
+            _move_by_copying(temporary, path)
     sync_folder(os.path.dirname(path))
+
+
+def rename(old: str, new: str) -> bool:
+    """Give a local file or folder another name, in place of what has it. False if the filesystem will not."""
+    try:
+        _once_closed(os.replace, old, new)
+    except OSError as error:
+        if error.errno not in (*_UNSUPPORTED, errno.EACCES):
+            raise
+        return False
+    return True
+
+
+def _move_by_copying(temporary: str, path: str) -> None:
+    """A kill may leave `path` cut short. So a whole copy lies beside it meanwhile, where resuming finds it."""
+    folder, name = os.path.split(path)
+    spare = os.path.join(folder, f".whole.{name}")
+    if os.path.lexists(path):
+        remove(spare)
+        if rename(temporary, spare):
+            temporary = spare
+        else:
+            _copy_local(temporary, spare)
+        with contextlib.suppress(PermissionError):  # on Windows, an open file can still be written over
+            os.remove(path)
+    _copy_local(temporary, path)
+    remove(temporary)
+    remove(spare)
+
+
+def _copy_local(old: str, new: str) -> None:
+    with open(old, "rb") as source, open(new, "wb") as target:
+        copy_permissions(old, new)
+        shutil.copyfileobj(source, target)
+        _sync(target)
+
+
+def _sync(file: IO[bytes]) -> None:
+    file.flush()
+    try:
+        os.fsync(file.fileno())
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+
+
+def copy(old: str, new: str) -> None:
+    """Copy a file within one filesystem. Only on an object store does the copy appear all at once."""
+    if is_local(old):
+        _copy_local(local_path(old), local_path(new))
+    else:
+        get_filesystem(old).cp_file(old, new)
+
+
+def copy_permissions(old: str, new: str) -> None:
+    """Give a local file or folder the mode and the group of another, if that exists and the filesystem has them."""
+    with contextlib.suppress(OSError):
+        status = os.stat(old)
+        os.chmod(new, stat.S_IMODE(status.st_mode))
+        if hasattr(os, "chown"):
+            os.chown(new, -1, status.st_gid)
+
+
+def check_writable(folder: str) -> None:
+    """Raise the `OSError` that a write into this folder would. A local folder that is missing is not made."""
+    if is_local(folder):
+        folder = os.path.abspath(local_path(folder))
+        while not os.path.lexists(folder) and folder != os.path.dirname(folder):
+            folder = os.path.dirname(folder)
+    else:
+        makedirs(folder)
+    with temporary_beside(join(folder, "trial")) as temporary, open_file(temporary, "wb") as file:
+        file.write(b"trial")
+    with contextlib.suppress(OSError):
+        remove(temporary)
 
 
 def _write_remote(path: str) -> Iterator[IO[bytes]]:

@@ -1,6 +1,7 @@
 """Hyperparameters as `hparams.yaml`, or as a CSV file of keys and values."""
 
 import ast
+import collections
 import contextlib
 import csv
 import enum
@@ -17,7 +18,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fulmen.names import paths
-from fulmen.storage import files, interpolations, known, limits
+from fulmen.storage import files, interpolations, known, limits, secrets
 from fulmen.storage.files import AnyPath
 from fulmen.utilities.imports import is_installed
 from fulmen.utilities.parsing import AttributeDict
@@ -35,9 +36,15 @@ _MOST_ARRAY_VALUES = 10_000
 
 def save_hparams_to_yaml(config_yaml: AnyPath, hparams: Any, use_omegaconf: bool = True) -> None:
     """Write hyperparameters to a YAML file in an existing folder. `use_omegaconf` resolves interpolations."""
+    _require_folder(config_yaml)
+    text = _yaml_text(hparams, use_omegaconf)
+    with files.atomic_write(config_yaml) as file:
+        file.write(text.encode())
+
+
+def _yaml_text(hparams: Any, use_omegaconf: bool) -> str:
     import yaml
 
-    _require_folder(config_yaml)
     dumper = _dumper(use_omegaconf)
     entries = {}
     for key, value in _as_mapping(hparams).items():
@@ -46,9 +53,7 @@ def save_hparams_to_yaml(config_yaml: AnyPath, hparams: Any, use_omegaconf: bool
         except Exception as error:  # a record of the run is no reason to stop it
             rank_zero_warn(f"YAML cannot hold the hyperparameter {key!r} ({error}), so only its type is written.")
             entries[key] = yaml.dump({key: type(value).__name__}, Dumper=dumper)
-    text = "".join(entries[key] for key in sorted(entries, key=str))
-    with files.atomic_write(config_yaml) as file:
-        file.write((text or "{}\n").encode())
+    return "".join(entries[key] for key in sorted(entries, key=str)) or "{}\n"
 
 
 def load_hparams_from_yaml(config_yaml: AnyPath, use_omegaconf: bool = True) -> dict[str, Any]:
@@ -56,18 +61,41 @@ def load_hparams_from_yaml(config_yaml: AnyPath, use_omegaconf: bool = True) -> 
     if not files.exists(config_yaml):
         rank_zero_warn(f"There is no hyperparameter file at {str(config_yaml)!r}.", category=RuntimeWarning)
         return {}
-    return _read_yaml(config_yaml, use_omegaconf, trusted=True)
+    hparams = _read_yaml(config_yaml, trusted=True)
+    return _as_config(hparams) if use_omegaconf else hparams
 
 
-def read_hparams_file(path: AnyPath, trusted: bool) -> Mapping[str, Any]:
-    """Read a YAML or CSV file. Unless `trusted`, it may name only a model's parts, and calls no OmegaConf resolver."""
+def read_hparams_file(path: AnyPath, trusted: bool, saved: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Read a YAML or CSV file. Unless `trusted`, it may name only a model's parts, and calls no OmegaConf resolver.
+
+    A log holds a tensor as a list, an object as its name and a secret as a mask. So where the file has just what a
+    logger writes for one of the `saved` hyperparameters, that one is returned.
+    """
     extension = str(path).rpartition(".")[2].lower()
     if extension not in ("csv", "yml", "yaml"):
         raise ValueError(f"hparams_file={str(path)!r} must end in .yaml, .yml or .csv.")
     if not files.exists(path):
         raise FileNotFoundError(f"hparams_file={str(path)!r} does not exist.")
-    hparams = load_hparams_from_tags_csv(path) if extension == "csv" else _read_yaml(path, True, trusted)
-    return hparams if trusted else disarmed(hparams, repr(str(path)))
+    if extension == "csv":
+        return load_hparams_from_tags_csv(path)
+    written, originals = _read_yaml(path, trusted), dict(secrets.entries(saved) or ())
+    logged = _as_read_back(interpolations.logged_form(saved or {}))
+    unedited = {name: originals[name] for name, it in logged.items() if name in written and written[name] == it}
+    config = _as_config(written) if trusted else disarmed(_as_config(written), repr(str(path)))
+    hparams = {name: unedited[name] if name in unedited else config[name] for name in written}
+    for name in hparams.keys() & originals.keys() - unedited.keys():
+        if hasattr(originals[name], "new_tensor") and isinstance(written[name], (list, int, float)):
+            hparams[name] = originals[name].new_tensor(written[name])
+    return hparams
+
+
+def _as_read_back(hparams: Mapping[str, Any]) -> dict[str, Any]:
+    import yaml
+
+    with warnings.catch_warnings(), contextlib.suppress(yaml.YAMLError, ValueError):
+        warnings.simplefilter("ignore")
+        return yaml.load(_yaml_text(hparams, True), _loader(trusted=True))
+    return {}
 
 
 def disarmed(hparams: Any, name: str) -> Any:
@@ -80,7 +108,7 @@ def disarmed(hparams: Any, name: str) -> Any:
     return hparams
 
 
-def _read_yaml(path: AnyPath, use_omegaconf: bool, trusted: bool) -> dict[str, Any]:
+def _read_yaml(path: AnyPath, trusted: bool) -> dict[str, Any]:
     import yaml
 
     name = repr(str(path))
@@ -96,7 +124,11 @@ def _read_yaml(path: AnyPath, use_omegaconf: bool, trusted: bool) -> dict[str, A
         raise ValueError(f"{name} holds a value that cannot be read: {error}") from error
     if not isinstance(hparams, dict):
         raise ValueError(f"{name} should hold `name: value` lines, not a {type(hparams).__name__}.")
-    if use_omegaconf and is_installed("omegaconf"):
+    return hparams
+
+
+def _as_config(hparams: dict[str, Any]) -> dict[str, Any]:
+    if is_installed("omegaconf"):
         import omegaconf
 
         with contextlib.suppress(omegaconf.errors.OmegaConfBaseException):
@@ -217,6 +249,27 @@ def _without_numpy(value: Any) -> Any:
     return value.tolist()
 
 
+def _readable(value: Any) -> Any:
+    """An object in a form that loads without running code, and that shows nothing which the object keeps to itself."""
+    if type(value) is Namespace or isinstance(value, pathlib.PurePath):
+        return value
+    if isinstance(value, enum.Enum):
+        return value.name
+    if hasattr(value, "new_tensor"):
+        if value.numel() > _MOST_ARRAY_VALUES:
+            raise ValueError(f"a tensor of more than {_MOST_ARRAY_VALUES} values would take long to write")
+        return value.tolist()
+    if isinstance(value, (list, tuple, set, frozenset, range)):
+        return str(value) if isinstance(value, range) else list(value)
+    if (fields := secrets.entries(value)) is not None:
+        return dict(fields)
+    for plain in (str, int, float):
+        if isinstance(value, plain):
+            return plain(value)
+    has_text = type(value).__module__ in ("torch", "datetime", "decimal", "fractions", "uuid")  # as a dtype has
+    return str(value) if has_text and " at 0x" not in str(value) else type(value).__name__
+
+
 @functools.cache
 def _dumper(resolve_configs: bool) -> Any:
     import yaml
@@ -233,7 +286,13 @@ def _dumper(resolve_configs: bool) -> Any:
         def generate_anchor(self, node: Any) -> str:
             return f"id{next(anchors):03d}"  # entries are dumped one by one, and may not share an anchor's name
 
+        def represent_object(self, data: Any) -> Any:
+            plain = _readable(data)
+            return super().represent_object(data) if plain is data else self.represent_data(plain)
+
     anchors = iter(range(1, sys.maxsize))
+    Dumper.add_multi_representer(object, Dumper.represent_object)
+    Dumper.add_representer(collections.OrderedDict, Dumper.represent_object)
     Dumper.add_implicit_resolver(*_EXPONENT_FLOAT)
     return Dumper
 

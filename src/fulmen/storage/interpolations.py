@@ -1,18 +1,22 @@
-"""OmegaConf's `${...}` in a file that is not trusted. Reading `${name:...}` calls the function registered as `name`."""
+"""OmegaConf's `${...}`, in a file that is not trusted and in what we log.
 
+Reading `${name:...}` calls the function that is registered as `name`, which may run code or read a secret.
+"""
+
+import contextlib
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from fulmen.storage import secrets
 from fulmen.storage.limits import Allowance, TooLargeError
 from fulmen.utilities.rank_zero import rank_zero_warn
 
 _LOOKUP_BYTES = 2048  # what one lookup is counted as; parsing it takes about as long as filling that much memory
 _LONGEST_CHAIN = 50
 _OPENING = re.compile(r"(\\*)\$\{")
-# The two forms that are known to run no code: a path within the config, and an environment variable.
+# The one form that calls no resolver: a path within the config.
 _PATH = re.compile(r"\$\{\s*(\.*)([\w.\[\]-]+)\s*\}")
-_VARIABLE = re.compile(r"""\$\{oc\.env:\s*\w+\s*(,[^${}\\]*)?\}""")
 
 
 class ResolverWarning(UserWarning):
@@ -20,7 +24,7 @@ class ResolverWarning(UserWarning):
 
 
 def disarm(nodes: list[Any], allowance: Allowance, name: str) -> None:
-    """Escape, in place, the interpolations of these OmegaConf nodes that could run code, and pay for the others.
+    """Escape, in place, the interpolations of these OmegaConf nodes that call resolvers, and pay for the others.
 
     Only the nodes' own dictionaries are read: their methods would resolve what they hold.
     """
@@ -28,7 +32,7 @@ def disarm(nodes: list[Any], allowance: Allowance, name: str) -> None:
     for fields in (node.__dict__ for node in nodes):
         for field in ("_val", "_content"):
             text = fields.get(field)
-            if isinstance(text, str) and "${" in _VARIABLE.sub("_", _PATH.sub("_", text)):
+            if isinstance(text, str) and "${" in _PATH.sub("_", text):
                 fields[field] = _OPENING.sub(lambda it: it[0] if len(it[1]) % 2 else f"{it[1] * 2}\\${{", text)
                 escaped += [text] if fields[field] != text else []
     costs: dict[int, int] = {}
@@ -37,10 +41,45 @@ def disarm(nodes: list[Any], allowance: Allowance, name: str) -> None:
             allowance.spend(_cost(node, costs, allowance, 0))
     if escaped:
         rank_zero_warn(
-            f"{name} has {len(escaped)} value(s) such as {escaped[0][:60]!r}. Resolving them could run code, so they"
-            " stay text. If you trust the file, pass `weights_only=False`.",
+            f"{name} has {len(escaped)} value(s) such as {escaped[0][:60]!r}. Resolving them could run code or"
+            " read your environment, so they stay text. If you trust the file, pass `weights_only=False`.",
             category=ResolverWarning,
         )
+
+
+def logged_form(settings: Any) -> Any:
+    """Settings as logs get them: credentials are masked, and what would call a resolver stays as it was written."""
+    return secrets.mask_settings(settings, lambda it: _plain(it) if _is_private(it, set()) else it)
+
+
+def _plain(config: Any) -> Any:
+    def value_of(key: Any, node: Any) -> Any:
+        if isinstance(_held(node), (dict, list)) and secrets.is_config(node):
+            return _plain(node)
+        if isinstance(_held(node), str) and "${" in _held(node) and not _is_private(node, set()):
+            with contextlib.suppress(Exception):  # a path that leads nowhere is the program's to report
+                return config[key]
+        return _held(node)
+
+    if isinstance(held := _held(config), dict):
+        return {key: value_of(key, node) for key, node in held.items()}
+    return [value_of(*it) for it in enumerate(held)] if isinstance(held, list) else held
+
+
+def _is_private(node: Any, seen: set[int]) -> bool:
+    """Whether reading all of a node would call a resolver, or copy a secret from under its name."""
+    if node is None or id(node) in seen:
+        return False
+    seen.add(id(node))
+    if not isinstance(text := _held(node), str):
+        return any(_is_private(child, seen) for child in _children(node).values())
+    for dots, path in _PATH.findall(text):
+        target = _target(node, dots, path, Allowance(0))
+        held = _held(target)
+        is_secret = secrets.is_secret(path, held) or (isinstance(held, str) and secrets.mask_tokens(held) != held)
+        if is_secret or _is_private(target, seen):
+            return True
+    return "${" in _PATH.sub("_", text)
 
 
 def nodes_of(config: Any) -> Iterator[Any]:

@@ -8,6 +8,7 @@ import copy
 import re
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 MASK = "<hidden>"
@@ -43,6 +44,7 @@ _ISSUER = re.compile(
     "|client|service|app|bot|security|hf|hub|huggingface|wandb|comet|neptune|mlflow|tracking|gh|git(hub|lab)?"
     "|slack|telegram|discord|openai|anthropic|aws|azure|gcp|kaggle|databricks"
 )
+_SHORTEST_TOKEN = 8
 _NO_VALUES = ("", "none", "null", "true", "false", "???", MASK)
 
 
@@ -64,6 +66,8 @@ def is_secret(name: Any, value: Any) -> bool:
 
 def mask_tokens(text: str) -> str:
     """Mask what is a credential beyond doubt: a token of a known form, or a URL's password or signature."""
+    if len(text) < _SHORTEST_TOKEN:  # a vocabulary among the hyperparameters has many such
+        return text
     text = _TOKEN.sub(MASK, text)
     for pattern in (_URL_PASSWORD, _URL_SIGNATURE):
         text = pattern.sub(rf"\1{MASK}", text)
@@ -97,57 +101,78 @@ def mask_words(words: Iterable[str]) -> list[str]:
     return masked
 
 
-def mask_settings(settings: Any) -> Any:
-    """Mask tokens and secrets in nested dicts, lists and namespaces. A part with none is returned itself."""
+def mask_settings(settings: Any, convert_config: Callable[[Any], Any] | None = None) -> Any:
+    """Mask tokens and secrets in nested dicts, lists and namespaces. A part with none is returned itself.
+
+    Each OmegaConf config goes through `convert_config` first.
+    """
 
     def mask(name: Any, value: Any) -> Any:
+        if is_config(value):
+            return value if convert_config is None else convert_config(value)
         return MASK if is_secret(name, value) else mask_text(value) if type(value) is str else value
 
-    return _masked(settings, "", mask, set())
+    return _changed(settings, "", mask, set())
 
 
 def mask_tokens_in(settings: Any) -> Any:
     """`mask_settings` for values that a program will be built from again: only tokens are masked."""
-    return _masked(settings, "", lambda _, value: mask_tokens(value) if type(value) is str else value, set())
+    return _changed(settings, "", lambda _, value: mask_tokens(value) if type(value) is str else value, set())
 
 
-def _masked(value: Any, name: Any, mask: Callable[[Any, Any], Any], above: set[int]) -> Any:
-    entries = _entries(value)
-    if entries is None:
-        masked = mask(name, value)
-        return value if type(masked) is type(value) is str and masked == value else masked
-    if id(value) in above:  # it holds itself
-        return value
+def without_masks(settings: Any) -> tuple[Any, list[str]]:
+    """Settings with None for each value that is wholly masked, and the names of all that hold a mask."""
+    names = []
+
+    def unmask(name: Any, value: Any) -> Any:
+        if type(value) is not str or MASK not in value:
+            return value
+        names.append(name)
+        return None if value == MASK else value
+
+    return _changed(settings, "", unmask, set()), names
+
+
+def _changed(original: Any, name: Any, change: Callable[[Any, Any], Any], above: set[int]) -> Any:
+    """Apply `change` to a value and to all within it. Only the containers that hold a changed value are copied."""
+    value = change(name, original)
+    if (items := entries(value)) is None or id(value) in above:  # the second holds itself
+        return original if type(value) is type(original) is str and value == original else value
+    if is_config(value) and (parent := vars(value).get("_parent")) is not None and id(parent) not in above:
+        key = vars(value)["_metadata"].key  # a part of a config is pickled with all the rest
+        if dict(entries(parent) or ()).get(key) is value:
+            whole = _changed(parent, "", change, above)
+            return dict(entries(whole) or ())[key]
     changes = {}
-    for key, item in entries:
-        masked = _masked(item, key if isinstance(key, str) else name, mask, above | {id(value)})
-        if masked is not item:
-            changes[key] = masked
+    for key, item in items:
+        if (new := _changed(item, key if isinstance(key, str) else name, change, above | {id(value)})) is not item:
+            changes[key] = new
     return _with_changes(value, changes) if changes else value
 
 
-def _is_config(value: Any) -> bool:
+def is_config(value: Any) -> bool:
+    """Whether this is one of OmegaConf's containers, which is not imported for the question."""
     return any(kind.__module__ == "omegaconf.basecontainer" for kind in type(value).__mro__)
 
 
-def _entries(value: Any) -> Iterable[tuple[Any, Any]] | None:
-    """What a container holds, by key. None for any other value."""
-    if _is_config(value):  # read from its nodes, since its own methods would call resolvers
+def entries(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """What a container holds, by key, with a config's `${...}` as text. None for any other value."""
+    if is_config(value):  # read from its nodes, since its own methods would call resolvers
         held = vars(value)["_content"]
         nodes = held.items() if isinstance(held, dict) else enumerate(held) if isinstance(held, list) else ()
-        return [(key, node if _is_config(node) else vars(node)["_val"]) for key, node in nodes]
+        return [(key, node if is_config(node) else vars(node)["_val"]) for key, node in nodes]
     if isinstance(value, Mapping):
         return value.items()
-    if isinstance(value, (list, tuple)):
+    if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_fields")):
         return enumerate(value)
-    is_record = isinstance(value, Namespace) or type(value).__name__ == "SimpleNamespace"
+    is_record = isinstance(value, (Namespace, SimpleNamespace))
     is_record = is_record or (hasattr(type(value), "__dataclass_fields__") and hasattr(value, "__dict__"))
     return vars(value).items() if is_record else None
 
 
 def _with_changes(value: Any, changes: dict[Any, Any]) -> Any:
     """A copy of a container, of the same type where that can be had."""
-    if _is_config(value):
+    if is_config(value):
         from omegaconf import read_write
 
         with read_write(duplicate := copy.deepcopy(value)):

@@ -46,11 +46,20 @@ def _beside(path: str, suffix: str) -> str:
 
 def find_folder(path: PathLike) -> str | None:
     """The sharded checkpoint at a path, or the one that was there if its writer died while replacing it."""
-    for folder in (str(path), _beside(str(path), "replaced")):
-        if not folder.startswith(("http://", "https://")) and files.exists(folder):
+    if str(path).startswith(("http://", "https://")):
+        return None
+    places = (str(path), _beside(str(path), "replaced"))
+    for folder in places[::-1] if _was_cut_off(str(path)) else places:
+        if files.exists(folder):
             parts = set(files.listdir(folder)) if files.is_dir(folder) else set()
             return folder if parts & {REST, _INDEX} else None
     return None
+
+
+def _was_cut_off(path: str) -> bool:
+    """Whether the folder lacks the file that marks it whole, while the one that it was to replace has it."""
+    is_unmarked = files.is_dir(path) and not files.exists(f"{path}/{_CHECKSUMS}")
+    return is_unmarked and files.exists(f"{_beside(path, 'replaced')}/{_CHECKSUMS}")
 
 
 @contextlib.contextmanager
@@ -131,11 +140,15 @@ def save(
             with files.atomic_write(f"{partial}/{_CHECKSUMS}") as file:
                 merged = {name: value for part in sums for name, value in part.items()}
                 file.write(json.dumps(merged, separators=(",", ":")).encode())
-            if files.exists(path):
-                files.remove(replaced)
-                _rename(str(path), replaced)
-            _rename(partial, str(path))
-            files.remove(replaced)
+            if _was_cut_off(str(path)):
+                _remove(str(path))
+            elif files.exists(path):
+                if files.is_local(path) and files.is_dir(path):
+                    files.copy_permissions(files.local_path(path), files.local_path(partial))
+                _remove(replaced)
+                _move(str(path), replaced)
+            _move(partial, str(path))
+            _remove(replaced)
     exchange(None, "the end of a sharded save")
 
 
@@ -147,12 +160,24 @@ def _checksum(path: str) -> int:
     return value
 
 
-def _rename(old: str, new: str) -> None:
-    if files.is_local(old):
-        os.replace(files.local_path(old), files.local_path(new))
+def _move(old: str, new: str) -> None:
+    """Where there is no rename, the files are copied one by one. The checksums go last, and mark the folder whole."""
+    if files.is_local(old) and files.rename(files.local_path(old), files.local_path(new)):
         files.sync_folder(os.path.dirname(files.local_path(new)) or ".")
+        return
+    if files.is_dir(old):
+        files.makedirs(new)
+        for name in sorted(files.listdir(old), key=lambda it: it == _CHECKSUMS):
+            files.copy(f"{old}/{name}", f"{new}/{name}")
     else:
-        files.get_filesystem(old).mv(old, new, recursive=True)
+        files.copy(old, new)
+    _remove(old)
+
+
+def _remove(folder: str) -> None:
+    if files.is_dir(folder) and not os.path.islink(folder):
+        files.remove(f"{folder}/{_CHECKSUMS}")  # first, so that what a kill leaves is not taken for whole
+    files.remove(folder)
 
 
 class _IndexUnpickler(pickling.SafeUnpickler):

@@ -80,6 +80,8 @@ class RunContext:
     diverged = False  # whether the latest fit has ended because its weights hold NaN
     sized_by_steps = False  # whether the module has asked for the fit's number of steps while it was being set up
     may_save = True  # False while `save_checkpoint` could only harm what the ranks have saved
+    names_ckpt_path = False  # whether the user chose `ckpt_path`, rather than a search for the run
+    logger_error: Exception | None = None  # the latest that a logger raised, which leaves the weights sound
     stops_now = False  # whether a signal has come to a fit that has no other rank to agree with
 
     def __init__(self, settings: Settings, strategy: Strategy, options: Options) -> None:
@@ -133,12 +135,20 @@ class RunContext:
         elif step is None:
             numbers.setdefault("epoch", self.progress.epoch)
             step = self.progress.logger_step if default_step is None else default_step
-        for logger in loggers:
-            logger.log_metrics(metrics=numbers, step=step)
+        try:
+            for logger in loggers:
+                logger.log_metrics(metrics=numbers, step=step)
+        except Exception as error:
+            self.logger_error = error
+            raise
 
     def flush_loggers(self) -> None:
-        for logger in self.settings.loggers:
-            logger.save()
+        try:
+            for logger in self.settings.loggers:
+                logger.save()
+        except Exception as error:
+            self.logger_error = error
+            raise
 
     def waiting_listeners(self) -> list[Any] | None:
         """The callbacks, and the module, that the current phase's hook has yet to call. None if it is not running."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from fulmen.core.hparams import note_constructors_changes
+from fulmen.storage.interpolations import logged_form
 from fulmen.utilities.exceptions import BadSetupError
 from fulmen.utilities.parsing import clean_namespace
 
@@ -12,6 +14,7 @@ if TYPE_CHECKING:
 
 
 def drop_unpicklable_hyperparameters(module: Any) -> None:
+    note_constructors_changes(module)
     if isinstance(module.hparams, dict):
         clean_namespace(module.hparams)
 
@@ -21,9 +24,9 @@ def log_hyperparameters(trainer: Trainer) -> None:
     if not trainer.loggers:
         return
     owners = [it for it in (trainer.lightning_module, trainer.datamodule) if getattr(it, "_log_hyperparams", False)]
-    hparams = owners[0].hparams_initial if owners else None
+    hparams = logged_form(owners[0].hparams_initial) if owners else None
     if len(owners) == 2:
-        ours, theirs = dict(hparams), dict(owners[1].hparams_initial)  # type: ignore[arg-type]
+        ours, theirs = dict(hparams), dict(logged_form(owners[1].hparams_initial))  # type: ignore[arg-type]
         shared = sorted((ours.keys() & theirs.keys()) - {"_class_path"})
         if clashes := [name for name in shared if not _agree(ours[name], theirs[name])]:
             raise BadSetupError(

@@ -258,6 +258,26 @@ class TrainerProperties:
         return has_data and self.limit_val_batches > 0 and is_overridden("validation_step", self.lightning_module)
 
     @property
+    def has_validated(self) -> bool:
+        """Whether the fit has run a validation, other than its sanity check."""
+        return self.fit_loop.epoch_loop.val_loop.has_run
+
+    @property
+    def will_validate(self) -> bool:
+        """At the end of an epoch: whether the fit has validated, or can be expected to."""
+        return self.fit_loop.expects_validation()
+
+    @property
+    def validation_follows(self) -> bool:
+        """At the end of a batch: whether it will be validated before another is trained on."""
+        return self.fit_loop.validation_follows()
+
+    @property
+    def fresh_metrics(self) -> set[str]:
+        """During a fit: the names in `callback_metrics` that the running step, validation or epoch's end has logged."""
+        return self.fit_loop.epoch_loop.fresh_metrics()
+
+    @property
     def estimated_stepping_batches(self) -> int | float:
         """The optimizer steps that the whole fit will take. It loads the training data if need be."""
         if self._context.hooks.current in ("configure_optimizers", "setup"):
@@ -359,6 +379,12 @@ class TrainerProperties:
     def run_id(self) -> str | None:
         """The id of the run that was fitted last. Its checkpoints and its record carry it, and a resume keeps it."""
         return None if self._context.run is None else self._context.run.record.id
+
+    @property
+    def named_ckpt_path(self) -> str | None:
+        """`ckpt_path` if you chose that file, and None if "last" or a requeued job found it."""
+        is_named = self._context.names_ckpt_path and isinstance(self.ckpt_path, (str, os.PathLike))
+        return str(self.ckpt_path) if is_named else None
 
     @property
     def ckpt_path(self) -> Any:

@@ -15,7 +15,7 @@ from fulmen.core.logging import lend_logging
 from fulmen.metrics.isolation import leaving_no_trace
 from fulmen.profilers.profiler import PassThroughProfiler
 from fulmen.runtime.recompute import recomputing
-from fulmen.trainer import spawned
+from fulmen.trainer import reuse, spawned
 from fulmen.trainer.checkpoints import restoring
 from fulmen.trainer.checkpoints.best import restore_best_weights
 from fulmen.trainer.checkpoints.changes import Changes
@@ -53,6 +53,7 @@ class Request:
     weights_only: bool | None
     parts: frozenset[str] = frozenset(restoring.PARTS)
     compiler: Callable[[Any], Any] | None = None
+    has_used_counters: bool = False  # whether the Trainer's are those of another module's fit
     identity: Identity = dataclasses.field(default_factory=Identity)
 
 
@@ -60,7 +61,7 @@ def launch(trainer: Trainer, request: Request) -> Any:
     """Carry out the run here, or in the processes that the strategy starts."""
     launcher = trainer.strategy.launcher
     try:
-        with _identified(trainer, request):
+        with _identified(trainer, request), _noting_reuse(trainer, request):
             if launcher is None:
                 return run(trainer, request)
             if not launcher.returns_results:
@@ -101,6 +102,15 @@ def _identified(trainer: Trainer, request: Request) -> Iterator[None]:
         forget_fit(fit)
 
 
+@contextlib.contextmanager
+def _noting_reuse(trainer: Trainer, request: Request) -> Iterator[None]:
+    fitting = trainer.state.fn is TrainerFn.FITTING
+    request.has_used_counters = fitting and reuse.begin_fit(trainer)
+    yield
+    if fitting:
+        reuse.end_fit(trainer)
+
+
 def _run_spawned(trainer: Trainer, request: Request) -> Any:
     trainer.lightning_module.trainer = trainer  # a module is pickled without it
     return spawned.collect(trainer, request.context, run(trainer, request))
@@ -113,7 +123,10 @@ def run(trainer: Trainer, request: Request) -> Any:
     hooks.module = trainer.lightning_module
     with contextlib.ExitStack() as stack:
         try:
+            context.names_ckpt_path, context.logger_error = request.ckpt_path not in (None, "last", "hpc"), None
             checkpoint, changes = _set_up(trainer, request, stack)
+            if request.has_used_counters and (checkpoint is None or "progress" not in request.parts):
+                reuse.refuse_used_counters(trainer)
             if fitting:
                 stack.push(lambda _, error, __: context.run.end(trainer, error))
                 signals = stack.enter_context(preemption.handling_signals(trainer))
@@ -340,6 +353,8 @@ def _interrupt(trainer: Trainer, context: RunContext, error: BaseException) -> N
         if trainer.datamodule is not None:
             context.hooks.on(trainer.datamodule, "on_exception", error)
     finally:
-        for logger in trainer.loggers:
-            logger.finalize("failed")
-        _release(trainer, context)
+        try:
+            for logger in trainer.loggers:
+                logger.finalize("failed")
+        finally:  # this waits for saves in the background
+            _release(trainer, context)

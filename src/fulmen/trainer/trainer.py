@@ -22,7 +22,7 @@ from fulmen.runtime.layer_sync import LayerSync
 from fulmen.runtime.precision import Precision
 from fulmen.runtime.resolve import resolve
 from fulmen.runtime.strategies.base import Strategy
-from fulmen.storage.checkpoint_io import CheckpointIO
+from fulmen.storage.checkpoint_io import CheckpointIO, Stamp
 from fulmen.trainer import pickling
 from fulmen.trainer.borrowed import Members19, OlderMembers, PrivateMembers
 from fulmen.trainer.checkpoints import restoring, saving
@@ -262,13 +262,24 @@ class Trainer(TrainerProperties, TrainerServices, Members19, OlderMembers, Priva
         data = (dataloaders, datamodule)
         return self._infer(self.predict_loop, TrainerFn.PREDICTING, model, *data, ckpt_path, weights_only)
 
-    def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None) -> None:
-        """Write a checkpoint. Call it on every rank for an exact resume; on rank 0 alone it still does not hang."""
+    def save_checkpoint(
+        self,
+        filepath: Any,
+        weights_only: bool | None = None,
+        storage_options: Any = None,
+        *,
+        frozen_base: dict[str, Any] | None = None,
+    ) -> Stamp | None:
+        """Write a checkpoint. Call it on every rank for an exact resume; on rank 0 alone it still does not hang.
+
+        `ModelCheckpoint(save_trainable_only=True)` passes the fingerprints of the weights to leave out as
+        `frozen_base`. The result says which run the file belongs to, and whether its weights are finite.
+        """
         if self.lightning_module is None:
             raise AttributeError("There is no module to save yet. Call `fit`, `validate`, `test` or `predict` first.")
         self._context.hooks.module = self.lightning_module
-        if self._context.may_save:
-            saving.save(self, filepath, bool(weights_only), storage_options)
+        options = saving.Options(bool(weights_only), storage_options, frozen_base)
+        return saving.save(self, filepath, options) if self._context.may_save else None
 
     @contextlib.contextmanager
     def init_module(self, empty_init: bool | None = None) -> Iterator[None]:

@@ -341,13 +341,13 @@ def test_consumed_batches_are_skipped_without_loading_them():
     class Plain(Model):
         on_train_batch_end = L.LightningModule.on_train_batch_end
 
-    train("run", {}, {"max_epochs": 1}, [{"every_n_train_steps": 4}], model_class=Plain)
+    train("run", {}, {"max_epochs": 1}, [{"every_n_train_steps": 4, "save_top_k": -1}], model_class=Plain)
     trainer, _ = train("rest", {}, {"max_epochs": 1}, [], ckpt_path="run/saved/epoch=0-step=4.ckpt", model_class=Plain)
     assert trainer.train_dataloader.dataset.loads == 26 - 16
 
 
 def test_replay_can_be_turned_off_and_says_so():
-    train("run", {"data": "stream"}, {"max_epochs": 1}, [{"every_n_train_steps": 4}])
+    train("run", {"data": "stream"}, {"max_epochs": 1}, [{"every_n_train_steps": 4, "save_top_k": -1}])
     with pytest.warns(UserWarning, match="not bit for bit: replay is off") as caught:
         flags = {"max_epochs": 1, "replay_data": False}
         train("rest", {"data": "stream"}, flags, [], ckpt_path="run/saved/epoch=0-step=4.ckpt")
@@ -360,7 +360,7 @@ def test_a_stream_that_does_not_repeat_itself_is_reported(monkeypatch):
             return ((random.SystemRandom().getrandbits(60), torch.ones(3)) for _ in range(24))
 
     monkeypatch.setitem(LOADERS, "unseeded", lambda: DataLoader(Unseeded(), 4))
-    train("run", {"data": "unseeded"}, {"max_epochs": 1}, [{"every_n_train_steps": 4}])
+    train("run", {"data": "unseeded"}, {"max_epochs": 1}, [{"every_n_train_steps": 4, "save_top_k": -1}])
     with pytest.warns(UserWarning, match="gave other data than before"):
         train("rest", {"data": "unseeded"}, {"max_epochs": 1}, [], ckpt_path="run/saved/epoch=0-step=4.ckpt")
 

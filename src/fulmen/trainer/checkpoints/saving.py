@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from fulmen.callbacks import Checkpoint, EarlyStopping
-from fulmen.core.hparams import HyperparametersMixin
-from fulmen.runtime import buckets
+from fulmen.callbacks import Checkpoint, EarlyStopping, WeightAveraging
+from fulmen.core.hparams import HyperparametersMixin, hparams_to_rebuild, note_constructors_changes
+from fulmen.runtime import buckets, frozen
 from fulmen.runtime.ranks import shutdown
-from fulmen.storage.checkpoint_io import wait_for_writes
+from fulmen.storage.checkpoint_io import Stamp, wait_for_writes
 from fulmen.storage.migrations import FORMAT_VERSION
+from fulmen.storage.secrets import mask_text, mask_tokens_in
 from fulmen.storage.stamps import stamp_in
 from fulmen.trainer.checkpoints.loop_state import dump_loops
 from fulmen.trainer.checkpoints.position import callback_parts, capture
 from fulmen.trainer.progress import BATCH_END, EPOCH_END, EPOCH_START
 from fulmen.trainer.states import TrainerStatus
+from fulmen.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
     from fulmen.trainer.loops.fit import FitLoop
@@ -25,13 +29,28 @@ _SECONDS_TO_MEET_AFTER_ERROR = 2
 SCALER_KEYS = ("MixedPrecision", "MixedPrecisionPlugin", "NativeMixedPrecisionPlugin", "native_amp_scaling_state")
 
 
-def save(trainer: Trainer, path: Any, weights_only: bool, storage_options: Any, may_be_alone: bool = False) -> None:
-    """Write a checkpoint. It holds every rank's position if all call this, and never waits for one that will not.
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """How to save."""
 
-    With `may_be_alone`, a rank other than 0 writes the file itself if not all come.
+    weights_only: bool = False
+    storage_options: Any = None  # for the `CheckpointIO`
+    frozen_base: Mapping[str, Any] | None = None  # fingerprints: the frozen weights that still have them are left out
+    may_be_alone: bool = False  # whether a rank other than 0 writes the file itself if not all come
+
+
+def save(trainer: Trainer, path: Any, options: Options) -> Stamp | None:
+    """Write a checkpoint, and return its stamp if it is a fit's.
+
+    It holds every rank's position if all call this, and never waits for one that will not.
     """
-    strategy = trainer.strategy
-    _log_pending_row(trainer.fit_loop)
+    strategy, weights_only = trainer.strategy, options.weights_only
+    try:
+        _log_pending_row(trainer.fit_loop)
+    except Exception as error:
+        if error is not trainer._context.logger_error:
+            raise
+        rank_zero_warn(f"A logger has failed, and {path} is saved without waiting for it: {mask_text(repr(error))}")
     position = None if weights_only else _position(trainer.fit_loop)
     positions = _positions_of_all_ranks(trainer, position)
     if positions is None and strategy.is_sharded:
@@ -39,21 +58,22 @@ def save(trainer: Trainer, path: Any, weights_only: bool, storage_options: Any, 
         if not trainer.interrupted:
             raise RuntimeError(problem)
         warnings.warn(problem, stacklevel=3)  # a second error would hide the one that ended the run
-        return
+        return None
     checkpoint, run = dump(trainer, weights_only, positions or [position]), trainer.fit_loop.context.run
-    for saver in trainer.checkpoint_callbacks:
-        saver._trim(trainer, checkpoint, path)
-    if run is not None and (stamp := stamp_in(checkpoint)) is not None:
+    if options.frozen_base is not None:
+        frozen.leave_out(checkpoint, trainer.lightning_module, options.frozen_base)
+    if (stamp := stamp_in(checkpoint)) is not None and run is not None:
         run.note_save(trainer, path, stamp)
-    if positions is None and may_be_alone and not strategy.is_global_zero:
+    if positions is None and options.may_be_alone and not strategy.is_global_zero:
         with shutdown.postponed():
             strategy.checkpoint_io.save_checkpoint(checkpoint, path)
     else:
-        strategy.save_checkpoint(checkpoint, path, storage_options=storage_options)
+        strategy.save_checkpoint(checkpoint, path, storage_options=options.storage_options)
     if trainer.state.status != TrainerStatus.RUNNING:  # no teardown follows that would wait, or report a failure
         wait_for_writes(strategy.checkpoint_io)
     if positions is not None and not trainer.interrupted:
         strategy.barrier("Trainer.save_checkpoint")
+    return None if stamp is None else Stamp.of(stamp)
 
 
 def _log_pending_row(loop: FitLoop) -> None:
@@ -141,15 +161,27 @@ def dump(trainer: Trainer, weights_only: bool, positions: list[Any] | None = Non
         checkpoint[type(datamodule).__qualname__] = state
     if not weights_only:
         hooks.on_callbacks("on_save_checkpoint", checkpoint)
+    elif trainer.fit_loop.is_training:
+        checkpoint["state_dict"] = _averaged(trainer, checkpoint["state_dict"])
     hooks.on_module("on_save_checkpoint", checkpoint)
     return checkpoint
+
+
+def _averaged(trainer: Trainer, state_dict: dict[str, Any]) -> dict[str, Any]:
+    """The weights that validation sees. A file of weights alone passes through no callback's hook."""
+    entries = {"state_dict": state_dict}
+    for callback in trainer.callbacks:
+        if isinstance(callback, WeightAveraging):
+            callback.on_save_checkpoint(trainer, trainer.lightning_module, entries)
+    return entries["state_dict"]
 
 
 def _hyperparameters(owner: Any) -> dict[str, Any]:
     entries = {owner.CHECKPOINT_HYPER_PARAMS_NAME: owner._hparams_name} if "_hparams_name" in vars(owner) else {}
     if isinstance(owner.hparams, dict):
-        return entries | {owner.CHECKPOINT_HYPER_PARAMS_KEY: dict(owner.hparams)}
+        note_constructors_changes(owner)  # a data module's
+        return entries | {owner.CHECKPOINT_HYPER_PARAMS_KEY: mask_tokens_in(hparams_to_rebuild(owner))}
     return entries | {
-        owner.CHECKPOINT_HYPER_PARAMS_KEY: owner.hparams,
+        owner.CHECKPOINT_HYPER_PARAMS_KEY: mask_tokens_in(owner.hparams),
         owner.CHECKPOINT_HYPER_PARAMS_TYPE: type(owner.hparams),
     }

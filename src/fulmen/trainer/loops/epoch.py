@@ -7,6 +7,7 @@ import time
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+from fulmen.callbacks import ModelCheckpoint
 from fulmen.data.feed import Item, ResumableFeed
 from fulmen.data.stream import warn_inexact
 from fulmen.metrics.store import MetricStore
@@ -24,7 +25,7 @@ from fulmen.trainer.step.outputs import LostOutputError
 from fulmen.trainer.step.transfer import transfer_batch
 from fulmen.trainer.step.update import TrainStep
 from fulmen.trainer.stopping import preemption
-from fulmen.utilities.overrides import accepts
+from fulmen.utilities.overrides import accepts, is_overridden, may_use_batch
 
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
@@ -35,6 +36,7 @@ class TrainingEpochLoop(Loop):
 
     validated_at = 0.0  # on the monotonic clock
     validated_after = -1  # how many batches the fit had trained on then
+    _savers_wait = False  # whether checkpoints are saved after the module's `on_train_batch_end`
     _step_method: Any = None  # the `training_step` whose signature was last looked at
     _iterator: StepIterator | None = None  # for a step that fetches its own batches
     _agreement: TrainingAgreement | None = None
@@ -59,6 +61,7 @@ class TrainingEpochLoop(Loop):
         self.on_run_start(data_fetcher)
         for_end = (data_fetcher,) if accepts(self.on_advance_end, 1) else ()  # a subclass for 1.9 takes no argument
         self.monitor.begin_epoch()
+        self._savers_wait = is_overridden("on_train_batch_end", self.context.hooks.module) and bool(self._step_savers())
         if self.progress.phase != BATCH:
             self._finish_interrupted_batch(for_end)
         while not self.done:
@@ -148,12 +151,28 @@ class TrainingEpochLoop(Loop):
         self.outputs = outputs
         iterator = self._iterator
         shown_idx = progress.batch - 1 if iterator is None or iterator.bare else iterator.batch_idx
-        context.hooks.notify("on_train_batch_end", outputs, batch, shown_idx)
+        order = self._savers_last() if self._savers_wait else None
+        context.hooks.notify("on_train_batch_end", outputs, batch, shown_idx, order=order)
         self.outputs = None
         if store.unsynced:
             sync_step(store, context.strategy)
         self.update_train_step_metrics()
         progress.phase = VALIDATION
+
+    def _step_savers(self) -> list[ModelCheckpoint]:
+        savers = [it for it in self.trainer.callbacks if isinstance(it, ModelCheckpoint) and it.saves_after_batches]
+        return [it for it in savers if not may_use_batch(it)]
+
+    def _savers_last(self) -> list[Any]:
+        """A checkpoint that is saved ahead of a hook has to hold the step's outputs for it, which may be private."""
+        savers = self._step_savers()
+        return [*(it for it in self.trainer.callbacks if it not in savers), self.context.hooks.module, *savers]
+
+    def fresh_metrics(self) -> set[str]:
+        """The names that have been logged for the present weights, by the training or by a running validation."""
+        names = {name for entry, shown, _ in self.store.values() for name in (shown, entry.name + entry.suffix)}
+        validated = self.val_loop.store.entries.values() if self.trainer.validating else ()
+        return names | {entry.name + fork + entry.suffix for entry in validated for fork in ("", "_epoch")}
 
     def update_train_step_metrics(self) -> None:
         """Send the step's metrics to the loggers, if they are due. DVCLive looks for this name on the stack."""
@@ -219,11 +238,16 @@ class TrainingEpochLoop(Loop):
         elif trainer.check_val_every_n_epoch is None:
             due = progress.total_batches % interval == 0
         else:
-            due = progress.batch % interval == 0 or (progress.is_last_batch and self._validates_once_an_epoch())
+            due = progress.batch % interval == 0 or (progress.is_last_batch and self._validates_at_epoch_end())
         return due and self._should_check_val_epoch()
 
-    def _validates_once_an_epoch(self) -> bool:
-        return isinstance(self.trainer.val_check_interval, float) and self.trainer.val_check_interval == 1
+    def _validates_at_epoch_end(self) -> bool:
+        """After the last batch. A stream may have ended before the interval came round, as it would in every epoch."""
+        trainer, interval = self.trainer, self.trainer.val_check_interval
+        if isinstance(interval, float) and interval == 1:
+            return True
+        counts_in_epoch = trainer.check_val_every_n_epoch is not None and trainer.val_check_batch is not None
+        return counts_in_epoch and self.progress.batch < trainer.val_check_batch
 
     def _validation_time_is_up(self, seconds: float) -> bool:
         trainer = self.trainer
@@ -280,7 +304,7 @@ class TrainingEpochLoop(Loop):
             train_step.step_schedulers("step", plateau=False)
             progress.logger_step += 1
         train_step.step_schedulers("epoch", plateau=False)
-        if self._validates_once_an_epoch() and self._should_check_val_epoch():
+        if self._validates_at_epoch_end() and self._should_check_val_epoch():
             self.validate_counted_batch()
 
     # Resuming

@@ -7,7 +7,7 @@ import math
 import time
 from typing import TYPE_CHECKING, Any
 
-from fulmen.callbacks import Checkpoint, EarlyStopping
+from fulmen.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint
 from fulmen.core.schedules import cover_new_groups
 from fulmen.metrics.isolation import TRAINING, note_stage
 from fulmen.metrics.objects import metric_objects
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
 
 _NO_STEP_COUNTED = (
-    "An epoch has ended with `global_step` at 0, so no checkpoint is saved and `max_steps` never comes. In manual"
+    "An epoch has ended with `global_step` at 0, so `every_n_train_steps` and `max_steps` never come. In manual"
     " optimization, step the optimizers that `self.optimizers()` returns: only their steps are counted."
 )
 
@@ -72,12 +72,11 @@ class FitLoop(Loop):
         self.setup_data()
         if 0 not in (self.max_epochs, self.max_steps):
             self.data.refuse_if_empty(has_run=False)
-        if self.skip and not (resuming is not None and resuming.has_work):
+        owes_end = resuming is not None and resuming.state and last_step.end_is_unsaved(self.trainer)
+        if self.skip and not (owes_end or (resuming is not None and resuming.has_work)):
             if resuming is not None:
                 resuming.close_finished_run()
-                for callback in self.trainer.callbacks:
-                    if hasattr(callback, "_end_on_average"):  # as the first start did, in `on_train_end`
-                        callback._end_on_average(self.trainer, self.trainer.lightning_module)
+                last_step.end_on_average(self.trainer)
             self._tell_why_done()
             return
         self.reset()
@@ -96,11 +95,13 @@ class FitLoop(Loop):
                 break
         self.note_stop()
         if self.context.options.validate_at_end and self.progress.total_batches > batches_before:
-            last_step.finish_last_step(self)
+            last_step.validate_after_epochs(self)
         self.epoch_loop.monitor.end_training()
         note_stage(metric_objects(self.trainer.lightning_module).values(), TRAINING)
+        last_step.save_end(self)
         self.is_training = False
-        self.on_run_end()
+        with last_step.saving_changed_weights(self.trainer):
+            self.on_run_end()
         self._tell_why_done()
 
     def on_run_start(self) -> None:
@@ -172,7 +173,9 @@ class FitLoop(Loop):
         if trainer.dialect.monitors_run_last:
             order = [*others, module, settle, *monitors]
         else:
-            order = [settle, *trainer.callbacks, module, settle]
+            # One that ranks still comes last, or it would pair these weights with the score of the epoch before.
+            ranking = [it for it in trainer.callbacks if isinstance(it, ModelCheckpoint) and it.monitor is not None]
+            order = [settle, *(it for it in trainer.callbacks if it not in ranking), module, settle, *ranking]
         hooks.notify("on_train_epoch_end", order=[listener for listener in order if listener is not None])
 
         if progress.is_last_batch:
@@ -200,6 +203,19 @@ class FitLoop(Loop):
         """Whether the latest batch will be validated before another is trained on."""
         is_last = self.context.options.validate_at_end and last_step.is_last_step(self)
         return self.validates and (is_last or self.epoch_loop._validation_is_scheduled())
+
+    def expects_validation(self) -> bool:
+        """At the end of an epoch: whether there has been a validation, or the limits and the data allow one."""
+        trainer, epoch_loop = self.trainer, self.epoch_loop
+        if not self.validates or epoch_loop.val_loop.has_run:
+            return self.validates
+        epochs = math.inf if self.max_epochs in (None, -1) else self.max_epochs
+        if trainer.check_val_every_n_epoch is not None:  # one that was due and has not run had no data
+            was_due = self.progress.is_last_batch and epoch_loop._should_check_val_epoch()
+            return not was_due and trainer.check_val_every_n_epoch <= epochs
+        steps = math.inf if self.max_steps == -1 else self.max_steps
+        batches = min(epochs * self.max_batches, steps * trainer.accumulate_grad_batches)
+        return not isinstance(trainer.val_check_batch, int) or trainer.val_check_batch <= batches
 
     def note_stop(self) -> None:
         """Keep the position at which training stops, for checkpoints that are saved after it."""

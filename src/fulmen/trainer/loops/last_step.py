@@ -1,13 +1,22 @@
-"""`validate_at_end=True`: the last step of a fit is validated and saved, wherever it falls between two checks."""
+"""The end of a fit is saved wherever it falls, and with `validate_at_end=True` it is validated first."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
+from fulmen.callbacks import ModelCheckpoint, StochasticWeightAveraging, WeightAveraging
+from fulmen.runtime import frozen
 from fulmen.trainer.progress import EPOCH_START
 
 if TYPE_CHECKING:
     from fulmen.trainer.loops.fit import FitLoop
+    from fulmen.trainer.trainer import Trainer
+
+
+def _savers(trainer: Trainer) -> list[ModelCheckpoint]:
+    return [it for it in trainer.callbacks if isinstance(it, ModelCheckpoint)]
 
 
 def is_last_step(loop: FitLoop) -> bool:
@@ -21,13 +30,46 @@ def validate_last_step(loop: FitLoop) -> None:
         loop.epoch_loop.validate_counted_batch()
 
 
-def finish_last_step(loop: FitLoop) -> None:
+def validate_after_epochs(loop: FitLoop) -> None:
     """Once the epochs are over. A stop that the last epoch's closing hooks asked for is only known now."""
     progress = loop.progress
-    if progress.phase != EPOCH_START:  # a hook has raised StopIteration
-        return
-    progress.epoch -= 1  # logs and file names belong to the epoch of the step
-    validate_last_step(loop)
-    progress.epoch, progress.phase = progress.epoch + 1, EPOCH_START
-    for saver in loop.trainer.checkpoint_callbacks:
-        saver._save_last_step(loop.trainer, progress.epoch - 1)
+    if progress.phase == EPOCH_START:  # or else a hook has raised StopIteration
+        progress.epoch -= 1  # logs and file names belong to the epoch of the step
+        validate_last_step(loop)
+        progress.epoch, progress.phase = progress.epoch + 1, EPOCH_START
+
+
+def end_is_unsaved(trainer: Trainer) -> bool:
+    """For a resumed run with nothing left to train: whether it was killed before all had saved its end."""
+    return trainer.named_ckpt_path is None and any(saver.owes_end(trainer) for saver in _savers(trainer))
+
+
+def save_end(loop: FitLoop) -> None:
+    """Before `on_train_end`, whose hooks may put other weights in the place of those that a longer run needs."""
+    for saver in _savers(loop.trainer) if loop.progress.total_batches else ():
+        saver.save_end(loop.trainer, loop.progress.epoch - (loop.progress.phase == EPOCH_START))
+
+
+def end_on_average(trainer: Trainer) -> None:
+    """For a finished run that is started again: put in the averages, as its `on_train_end` did."""
+    averages = [it for it in trainer.callbacks if isinstance(it, (StochasticWeightAveraging, WeightAveraging))]
+    with saving_changed_weights(trainer) if averages and not trainer.named_ckpt_path else contextlib.nullcontext():
+        for callback in averages:
+            callback._end_on_average(trainer, trainer.lightning_module)
+
+
+@contextlib.contextmanager
+def saving_changed_weights(trainer: Trainer) -> Iterator[None]:
+    """Around `on_train_end`, whose hooks may put in an average. That of `WeightAveraging` is in every checkpoint."""
+    module, callbacks = trainer.lightning_module, trainer.callbacks
+    may_change = any(isinstance(it, StochasticWeightAveraging) or _has_users_hook(it) for it in (module, *callbacks))
+    is_watched = may_change and not any(isinstance(it, WeightAveraging) for it in callbacks)
+    before = frozen.checksums(module) if is_watched and _savers(trainer) and not trainer.fast_dev_run else None
+    yield
+    if before is not None and trainer.strategy.reduce_boolean_decision(before != frozen.checksums(module), all=False):
+        any(saver.save_changed_weights(trainer) for saver in _savers(trainer))
+
+
+def _has_users_hook(owner: Any) -> bool:
+    hook = owner.on_train_end
+    return hook is not None and not str(getattr(hook, "__module__", "")).startswith("fulmen.")

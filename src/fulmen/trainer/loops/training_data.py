@@ -154,7 +154,7 @@ class TrainingData:
             is_saver, is_users = isinstance(callback, Checkpoint), may_use_batch(callback)
             if may_have_saved and is_saver and is_users:
                 return True
-            may_have_saved = may_have_saved or is_users or (is_saver and callback._saves_after_batches())
+            may_have_saved = may_have_saved or is_users
         return may_have_saved and may_use_batch(self.context.hooks.module)
 
     # Resuming

@@ -34,7 +34,7 @@ def log_folder(trainer: Trainer) -> str:
 
 def home_folder(trainer: Trainer) -> str:
     """Where a new run keeps its record."""
-    derived = [saver.dirpath for saver in savers_of(trainer) if saver._folder_is_derived]
+    derived = [saver.dirpath for saver in savers_of(trainer) if saver.folder_is_derived]
     return log_folder(trainer) or whole_path(os.path.dirname(derived[0]) if derived else trainer.default_root_dir)
 
 
@@ -44,7 +44,7 @@ class CurrentRun:
     def __init__(self, identity: Identity, record: RunRecord, attempt: int = 0) -> None:
         self.identity, self.record = identity, record
         self.attempt, self.saves = max(attempt, len(record.attempts)), 0
-        self.saved_finite_weights, self._keeps_record = True, False
+        self._keeps_record = False
         self._lock, self._over = threading.Lock(), threading.Event()
 
     @classmethod
@@ -83,14 +83,13 @@ class CurrentRun:
     def stamp(self, trainer: Trainer, is_full: bool) -> dict[str, Any]:
         """The entry that names this run in a checkpoint. `order` grows with each save, whatever the clocks say."""
         self.saves += 1
-        self.saved_finite_weights = has_finite_weights(trainer.lightning_module)
         last_epoch = trainer.current_epoch + trainer.is_last_batch >= (trainer.max_epochs or 0) > 0
         stamp = {
             "id": self.record.id,
             "identity": dataclasses.asdict(self.identity),
             "order": [self.attempt, self.saves],
             "full": is_full,
-            "finite": self.saved_finite_weights,
+            "finite": has_finite_weights(trainer.lightning_module),
             "is_at_limit": bool(last_epoch or -1 != trainer.fit_loop.max_steps <= trainer.global_step),
         }
         return stamps.with_text(stamp)

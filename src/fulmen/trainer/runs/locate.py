@@ -161,7 +161,7 @@ def _best(trainer: Trainer, identity: Identity) -> Choice:
 def _use_folders(trainer: Trainer, folders: list[str]) -> None:
     """A resumed run saves where it did before, though its logger has picked a new version."""
     for saver, folder in zip(savers_of(trainer), folders, strict=False):
-        if saver._folder_is_derived:
+        if saver.folder_is_derived:
             saver.dirpath = folder
 
 
@@ -309,7 +309,8 @@ def clear_after_finished_run(trainer: Trainer, run: CurrentRun) -> None:
     for path in jobs.requeue_files(trainer.default_root_dir) if run.identity.job else ():
         if path.endswith(f"_{run.record.id}.ckpt"):
             trainer.strategy.remove_checkpoint(path)
-    if spare and files.exists(spare) and any(it.best_model_path and files.exists(it.best_model_path) for it in savers):
+    kept = {path for it in savers for path in (*it.kept_files(), it.last_model_path if it.save_last else "") if path}
+    if spare and files.exists(spare) and any(map(files.exists, kept)):
         if (stamps.read_stamp(spare) or {"id": run.record.id})["id"] == run.record.id:
             trainer.strategy.remove_checkpoint(spare)
         run.record.spare = ""

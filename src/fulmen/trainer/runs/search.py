@@ -88,7 +88,7 @@ class Search:
         lasts = set()
         for callback in trainer.checkpoint_callbacks:
             if callback in self.savers:
-                lasts |= {callback.last_model_path, *callback._find_last_checkpoints(trainer)}  # type: ignore[attr-defined]
+                lasts |= {callback.last_model_path, *callback.last_files()}  # type: ignore[attr-defined]
             else:
                 lasts.add(getattr(callback, "ckpt_path", ""))
         self.lasts = {whole_path(path) for path in lasts if path and stamps.is_there(path)}
@@ -97,7 +97,7 @@ class Search:
 
     def _gather(self) -> None:
         records, job = records_near(self.trainer), jobs.job()
-        moves = bool(self.trainer.loggers and self.savers) and self.savers[0]._folder_is_derived
+        moves = bool(self.trainer.loggers and self.savers) and self.savers[0].folder_is_derived
         for record in sorted(records, key=lambda it: (self._is_here(it), it.updated)):
             is_derived = any(os.path.dirname(folder) == record.home for folder in record.folders)
             if self._is_here(record) or (moves and is_derived) or (job and record.identity.get("job") == job):

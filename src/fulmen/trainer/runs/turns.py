@@ -53,7 +53,7 @@ _FITS: dict[str, list[Fit]] = {}
 def count_fit(trainer: Trainer, identity: Identity, resumes: bool, continues: Identity | None) -> Fit:
     """Set `identity.fit`. Fits are counted apart if they have other names, or else other modules or hyperparameters."""
     savers, module = savers_of(trainer), trainer.lightning_module
-    given = [whole_path(saver.dirpath) for saver in savers if saver.dirpath and not saver._folder_is_derived]
+    given = [whole_path(saver.dirpath) for saver in savers if saver.dirpath and not saver.folder_is_derived]
     place = [whole_path(trainer.default_root_dir), given, [getattr(it, "_name", "") for it in trainer.loggers[:1]]]
     hparams = {name: it for name, it in identity.settings.items() if name.startswith("hparams.")}
     earlier = _FITS.setdefault(ascii([identity.name or [identity.module, hparams, identity.filenames], place]), [])

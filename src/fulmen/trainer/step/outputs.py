@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from fulmen.storage.values import host_copy, is_storable
+from fulmen.utilities.apply_func import leaves
 from fulmen.utilities.exceptions import MisconfigurationException
 
 Outputs = dict[str, Any]
@@ -34,10 +35,15 @@ def manual_outputs(output: Any) -> Outputs:
 
 def storable_part(outputs: Any) -> tuple[Any, bool]:
     """As much of a step's outputs as a checkpoint can hold, and whether that leaves something out."""
-    if is_storable(outputs):
+    if _is_numbers(outputs):
         return host_copy(outputs), False
     items = outputs.items() if isinstance(outputs, dict) else ()
-    return host_copy(dict(filter(is_storable, items))), True
+    return host_copy({key: value for key, value in items if is_storable(key) and _is_numbers(value)}), True
+
+
+def _is_numbers(value: Any) -> bool:
+    """Text is left out, since it is likely to be the training data's."""
+    return is_storable(value) and not list(leaves(value, str))
 
 
 class LostOutputError(KeyError):

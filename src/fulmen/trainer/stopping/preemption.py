@@ -120,6 +120,9 @@ def saving_when_cut_off(trainer: Trainer, signals: Signals) -> Iterator[None]:
     except (Exception, Stalled) as error:
         lost_output = isinstance(error, BrokenPipeError) and output_is_closed()
         # After any other error the weights may be half updated, and must not replace a sound checkpoint.
+        if error is trainer._context.logger_error and not lost_output:
+            _save_cut_off(trainer)
+            raise
         if not (lost_output or (signals.received and ended_a_fetch(error))):
             raise
         signals.outlive_closed_output()
@@ -205,7 +208,7 @@ def _save(trainer: Trainer, path: str, together: bool) -> None:
     if together:
         trainer.save_checkpoint(path)
     else:
-        saving.save(trainer, path, False, None, may_be_alone=True)
+        saving.save(trainer, path, saving.Options(may_be_alone=True))
 
 
 def _save_and_requeue(trainer: Trainer, together: bool) -> None:
@@ -218,11 +221,13 @@ def _save_and_requeue(trainer: Trainer, together: bool) -> None:
 def _save_last(trainer: Trainer, occasion: str, together: bool) -> None:
     savers = savers_of(trainer)
     saver = next((it for it in savers if it.save_last and not it.save_weights_only), savers[0])
-    metrics = saver._monitor_candidates(trainer) if together else {}
-    if (path := saver._claim_last_path(trainer, metrics, together)) is None:
+
+    def write(path: str, is_spare: bool) -> None:
+        if is_spare:
+            trainer._context.run.record.spare = whole_path(path)
+        _save(trainer, path, together)
+
+    if (path := saver.save_resume_point(trainer, write, together)) is None:
         return
-    if not saver.save_last:
-        trainer.fit_loop.context.run.record.spare = whole_path(path)
-    _save(trainer, path, together)
     say = rank_zero_info if together else log.info
     say(f"Stopping {occasion}. Saved {path}; the same command with `ckpt_path='last'` goes on from there.")
