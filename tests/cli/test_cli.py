@@ -293,3 +293,13 @@ def test_arguments_of_lightning_1_9_and_misspelt_ones():
 def test_slips_from_copying_and_typing_are_named(text, cause, capsys):
     pathlib.Path("typed.yaml").write_text(text, encoding="utf-8")
     assert f"typed.yaml, {cause}" in refusal(capsys, "--config=typed.yaml")
+
+
+def test_the_configs_optimizer_gets_a_layer_that_setup_builds():
+    class Late(BoringModel):
+        def setup(self, stage):
+            self.head = torch.nn.Linear(2, 1)
+
+    arguments = ["fit", "--trainer.fast_dev_run=1", "--trainer.accelerator=cpu", "--optimizer=SGD"]
+    cli = LightningCLI(Late, args=arguments)
+    assert any(it is cli.model.head.weight for it in cli.trainer.optimizers[0].param_groups[0]["params"])

@@ -98,6 +98,7 @@ def test_a_stream_that_ranks_repeat_is_refused_or_shared_out(on_ranks):
         with pytest.raises(MisconfigurationException, match="Every process reads"):
             quiet(devices=2).test(collector, data)
         assert len(trained_on(data, devices=2, shard_iterables=False)) == 7
+        assert len(trained_on(DataLoader(Stream(range(5 + fabric.global_rank))), devices=2)) == 6
         assert len(trained_on(DataLoader(Stream([1] * 30)), devices=2)) == 30
         assert quiet(devices=2).test(Reader(), data, verbose=False) == [{"rows": 14}]
         assert torch.cat(quiet(devices=2).predict(Reader(), data, gather=True)).tolist() == list(range(14))

@@ -19,8 +19,8 @@ from fulmen.runtime.ranks.control import compare_with_others
 from fulmen.utilities.apply_func import leaves
 from fulmen.utilities.exceptions import MisconfigurationException
 
-_PROOF = 3  # batches that differ from each other, and that all readers have
-_MOST_ROUNDS = 8  # of one batch from each worker
+_PROOF = 8  # batches that differ from each other, and that all readers have
+_MOST_ROUNDS = 16  # of one batch from each worker
 _END = object()
 
 
