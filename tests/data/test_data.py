@@ -9,6 +9,7 @@ import torch
 from small import Small, fitted, loader, module, points, quiet
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
+from fulmen._torch.shortcuts import IS_TESTED
 from fulmen.data import CombinedLoader
 
 
@@ -80,6 +81,7 @@ def test_in_memory_batches_and_random_draws_are_those_of_the_loader(dataset, opt
     assert torch.rand(()) == after
 
 
+@pytest.mark.skipif(not IS_TESTED, reason="on a version that we have not tested, torch fetches the batches")
 def test_a_stock_tensor_dataset_is_indexed_once_for_each_batch():
     with torch.profiler.profile() as profile:
         batches_of(loader(40, 20), max_epochs=1, barebones=True, on_nonfinite="warn")  # the NaN watch stacks losses

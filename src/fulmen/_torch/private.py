@@ -103,6 +103,30 @@ def never_compile(function: Callable[..., Any]) -> None:
 # Optimizers
 
 
+def steps_plainly(optimizer: Any) -> bool:
+    """Whether an optimizer's `step` is its class's and has no hooks. A scheduler's patch only notes the call."""
+    patch, shared = optimizer.__dict__.get("step"), sys.modules[Optimizer.__module__]
+    return not (
+        (patch is not None and not hasattr(patch, "_wrapped_by_lr_sched"))
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or shared._global_optimizer_pre_hooks
+        or shared._global_optimizer_post_hooks
+    )
+
+
+def note_optimizer_step(optimizer: Any) -> None:
+    """Tell a scheduler that the optimizer has stepped, where that was done without its `step`."""
+    optimizer._opt_called = True
+
+
+def has_gradient_hooks(parameters: Iterable[torch.Tensor]) -> bool:
+    for parameter in parameters:  # noqa: SIM110, as a generator would take longer
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            return True
+    return False
+
+
 def inner_schedulers(scheduler: Any) -> list[Any]:
     """The schedulers that a `SequentialLR` or a `ChainedScheduler` is made of."""
     return getattr(scheduler, "_schedulers", [])

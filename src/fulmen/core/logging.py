@@ -11,6 +11,7 @@ from fulmen._torch.private import break_graph, never_compile
 from fulmen.metrics.objects import is_metric
 from fulmen.metrics.store import Options
 from fulmen.metrics.sync import reduce_as_logged
+from fulmen.metrics.weighted import note_original
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.rank_zero import rank_zero_warn
 
@@ -20,6 +21,21 @@ _is_tracing = torch.compiler.is_dynamo_compiling
 def _check_single(name: str, value: Any) -> None:
     if isinstance(value, (list, tuple, Mapping)):
         raise ValueError(f"`self.log({name!r})` takes one number, but got a {type(value).__name__}.")
+
+
+def _as_logged(value: Any, enable_graph: bool) -> Any:
+    """A tensor as it is now, since the rest of the graph may change it in place."""
+    return (value if enable_graph else value.detach()).clone() if isinstance(value, Tensor) else value
+
+
+def log_queued(context: Any) -> None:
+    """Make the calls of `self.log` that a compiled step has put off."""
+    calls = context.queued_logs.copy()
+    context.queued_logs.clear()
+    for call, original in calls:
+        LoggingMixin.log(*call)
+        if original is not None and context.reports.store is not None:
+            note_original(context.reports.store, call[2], original)
 
 
 class LoggingMixin:
@@ -51,10 +67,18 @@ class LoggingMixin:
         `on_epoch` the names get the suffixes `_step` and `_epoch`. Means are weighted by `batch_size`, which is taken
         from the batch if not given. `sync_dist` combines the values of all ranks.
         """
-        if _is_tracing():
-            break_graph()  # the caller's graph ends here, and this call then runs as plain Python
         trainer = self._trainer
         context: Any = None if trainer is None else trainer._context
+        if _is_tracing():
+            if context is not None and context.queued_logs is not None:  # the real call follows the graph
+                options = (prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist, sync_dist_group)
+                others = (add_dataloader_idx, batch_size, metric_attribute, rank_zero_only)
+                call = (self, name, _as_logged(value, enable_graph), *options, *others)
+                context.queued_logs.append((call, value if context.options.weighted_loss else None))
+                return
+            break_graph()  # the caller's graph ends here, and this call then runs as plain Python
+        elif context is not None and context.queued_logs:
+            log_queued(context)
         store = None if context is None else context.reports.store
         if store is None:
             self._log_without_store(name, value, logger)
@@ -123,7 +147,7 @@ class LoggingMixin:
         rank_zero_only: bool = False,
     ) -> None:
         """`log` for each item of a dict or a torchmetrics `MetricCollection`."""
-        if _is_tracing():
+        if _is_tracing() and (self._trainer is None or self._trainer._context.queued_logs is None):
             break_graph()
         if self._fabric is not None:
             for name, value in dictionary.items():

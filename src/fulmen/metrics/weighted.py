@@ -20,6 +20,13 @@ def noting_values(store: MetricStore) -> Iterator[None]:
         store.noted = None
 
 
+def note_original(store: MetricStore, copy: Any, original: Any) -> None:
+    """A compiled step logs copies. The loss is known by the tensor that was copied."""
+    if store.noted and isinstance(copy, Tensor) and _is_same(store.noted[-1][1], "", copy):
+        entry, _, *before = store.noted[-1]
+        store.noted[-1] = (entry, original, *before)
+
+
 def _is_same(value: Any, name: str, loss: Tensor) -> bool:
     if isinstance(value, float):  # only a program that has waited for the device already is made to wait again
         return "loss" in name.lower() and value == loss.item()

@@ -70,6 +70,11 @@ def _backward(tensor: Tensor, *args: Any, **kwargs: Any) -> None:
     tensor.backward(*args, **kwargs)
 
 
+def _step(optimizer: Any, closure: Callable[[], Any]) -> Any:
+    """The Trainer's closure says how its pass steps an optimizer: a compiled one does that in a graph."""
+    return getattr(closure, "step_optimizer", step_with)(optimizer, closure)
+
+
 class Precision:
     """32-bit training, and the base of every precision plugin."""
 
@@ -141,7 +146,7 @@ class Precision:
         """Step the optimizer, which calls the closure."""
         if closure is None:
             return optimizer.step(**kwargs)
-        return optimizer.step(closure=closure, **kwargs) if kwargs else step_with(optimizer, closure)
+        return optimizer.step(closure=closure, **kwargs) if kwargs else _step(optimizer, closure)
 
     def main_params(self, optimizer: Optimizer) -> Iterator[Tensor]:
         """The parameters that an optimizer updates."""
@@ -294,7 +299,7 @@ class MixedPrecision(Precision):
             plain_step = super().optimizer_step
             if closure is None or kwargs or not is_default(plain_step):
                 return plain_step(optimizer, model, closure, **kwargs)
-            return step_with(optimizer, closure)  # all that it would do
+            return _step(optimizer, closure)  # all that it would do
         if isinstance(optimizer, LBFGS):
             error = TypeError if self.for_fabric else MisconfigurationException
             raise error("LBFGS calls its closure many times a step, which loss scaling forbids. Use 'bf16-mixed'.")

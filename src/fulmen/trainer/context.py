@@ -50,7 +50,7 @@ class Settings(Protocol):
 class Options:
     """The Trainer's arguments that do not become attributes."""
 
-    compile: bool | dict[str, Any] = False
+    compile: bool | str | dict[str, Any] = False
     detect_anomaly: bool = False
     use_distributed_sampler: bool = True
     pad_evaluation: bool | None = None
@@ -93,6 +93,8 @@ class RunContext:
         self.reports = Reports(strategy)
         self.ckpt_path: Any = None  # of the checkpoint that the latest run restored
         self.is_filler_step = False
+        self.compiler: Any = None  # the `Compiler` of a run that compiles
+        self.queued_logs: list[tuple[Any, ...]] | None = None  # while a graph runs: its calls of `self.log`
         # The rows in a part of a batch. Under "auto" it is None, for no splitting, until memory has run out.
         self.micro_batch_size: Any = None if options.micro_batch_size == "auto" else options.micro_batch_size
         self.notices: set[str] = set()  # the topics of warnings that are given only once

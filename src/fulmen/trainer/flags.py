@@ -15,6 +15,7 @@ import torch
 from fulmen.dialect import current_dialect
 from fulmen.runtime.recompute import check_policy
 from fulmen.trainer.checks import FLAGS_OF_19
+from fulmen.trainer.compiling.flag import check_compile
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice, did_you_mean
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
 
@@ -166,8 +167,7 @@ def _check_numbers(flags: dict[str, Any]) -> None:
         flags["gradient_clip_algorithm"] = str.lower(flags["gradient_clip_algorithm"])
         check_choice("gradient_clip_algorithm", flags["gradient_clip_algorithm"], ("norm", "value"))
     check_choice("deterministic", flags["deterministic"], (None, True, False, "warn"))
-    if not isinstance(flags["compile"], (bool, Mapping)):
-        raise TypeError(f"compile={flags['compile']!r} must be True, False or a dict of `torch.compile` options.")
+    check_compile(flags["compile"])
     for name in ("weighted_loss", "validate_at_end"):
         check_choice(name, flags[name], (True, False))
     check_choice("shard_iterables", flags["shard_iterables"], (None, True, False))

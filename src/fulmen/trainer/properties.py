@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from fulmen.callbacks import Checkpoint, EarlyStopping, ProgressBar
+from fulmen.core.logging import log_queued
 from fulmen.loggers.csv_logs import CSVLogger
 from fulmen.loggers.tensorboard import TensorBoardLogger
 from fulmen.runtime.precision import SHORT_NAMES
@@ -344,6 +345,8 @@ class TrainerProperties:
     @property
     def callback_metrics(self) -> dict[str, Tensor]:
         """The latest value of everything logged, as tensors. Reading it never communicates with other ranks."""
+        if self._context.queued_logs:
+            log_queued(self._context)
         self._context.reports.publish()
         return self._context.reports.for_callbacks
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -40,8 +39,6 @@ from fulmen.utilities.warnings import PossibleUserWarning
 
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
-
-_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
 @dataclasses.dataclass
@@ -247,8 +244,10 @@ def _set_up(
     strategy.setup(trainer)
     if context.options.activation_checkpointing and stage is TrainerFn.FITTING:
         stack.enter_context(recomputing(module, context.options.activation_checkpointing))
-    if request.compiler is not None:
-        stack.enter_context(_compiled(module, request.compiler))
+    if request.compiler is not None or context.options.compile is not False:
+        from fulmen.trainer.compiling.compiler import compiling  # it imports torch's compiler, which is slow
+
+        stack.enter_context(compiling(context, request.compiler))
     changes = Changes(trainer) if stage is TrainerFn.FITTING else None
     identity.optimizers = [] if changes is None else changes.first
     checkpoint = restore() if late else checkpoint
@@ -266,24 +265,6 @@ def _prepare_data(trainer: Trainer, context: RunContext, wait: bool) -> None:
                 context.hooks.on(owner, "prepare_data")
             if wait:
                 trainer.strategy.barrier("prepare_data")
-
-
-@contextlib.contextmanager
-def _compiled(module: Any, compiler: Callable[[Any], Any]) -> Iterator[None]:
-    """Compile the step methods in place. They run inside the strategy's wrapper, and the module keeps its keys."""
-    names = [name for name in _STEPS if is_overridden(name, module) or name == "predict_step"]
-    own = {name: vars(module)[name] for name in names if name in vars(module)}
-    vars(module).update({name: compiler(getattr(module, name)) for name in names})
-    try:
-        yield
-    finally:
-        for name in names:
-            del vars(module)[name]
-        vars(module).update(own)
-
-
-def compiler_for(flag: Any) -> Callable[[Any], Any] | None:
-    return None if flag is False else functools.partial(torch.compile, **({} if flag is True else flag))
 
 
 def _settle_limits(trainer: Trainer) -> None:

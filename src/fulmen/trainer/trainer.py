@@ -36,7 +36,7 @@ from fulmen.trainer.loops.nested import run_within_fit
 from fulmen.trainer.loops.prediction import PredictionLoop
 from fulmen.trainer.progress import EPOCH_START
 from fulmen.trainer.properties import TrainerProperties
-from fulmen.trainer.run import Request, compiler_for, launch
+from fulmen.trainer.run import Request, launch
 from fulmen.trainer.runs import locate
 from fulmen.trainer.runs.identity import check_name
 from fulmen.trainer.services import TrainerServices
@@ -125,7 +125,7 @@ class Trainer(TrainerProperties, TrainerServices, Members19, OlderMembers, Priva
         default_root_dir: str | os.PathLike | None = None,
         enable_autolog_hparams: bool = True,
         model_registry: str | None = None,
-        compile: bool | dict[str, Any] = False,
+        compile: bool | Literal["step"] | dict[str, Any] = False,
         pad_evaluation: bool | None = None,
         replay_data: bool = True,
         weighted_loss: bool = False,
@@ -311,7 +311,7 @@ class Trainer(TrainerProperties, TrainerServices, Members19, OlderMembers, Priva
         weights_only: bool | None,
     ) -> Request:
         """Check and connect the arguments that all four entry points share."""
-        compiler = compiler_for(self._context.options.compile)
+        compiler = None
         if is_compiled(model):
             model, compiler = uncompiled(model), model.dynamo_ctx
         ckpt_path = self._assigned_ckpt_path if ckpt_path is None else ckpt_path

@@ -27,7 +27,13 @@ def view_of(path: str, doc: str | None = None, writable: bool = False) -> Any:
     def assign(self: Any, value: Any) -> None:
         setattr(attrgetter(owner)(self), name, value)
 
-    return property(attrgetter(path), assign if writable else None, doc=doc or f"Stands for `{path}`.")
+    def read(self: Any) -> Any:  # `torch.compile` can trace this, and not an `attrgetter`
+        for step in steps:
+            self = getattr(self, step)
+        return self
+
+    steps = tuple(path.split("."))
+    return property(read, assign if writable else None, doc=doc or f"Stands for `{path}`.")
 
 
 class Loop:

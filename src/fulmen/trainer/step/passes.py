@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from fulmen._torch.shortcuts import zero_grad
+from fulmen._torch.shortcuts import step_with, zero_grad
 from fulmen.metrics.sync import note_skipped_step
 from fulmen.trainer.context import RunContext
 from fulmen.trainer.step.outputs import Outputs, manual_outputs, split_loss
@@ -36,6 +36,9 @@ class Pass(Protocol):
     def forward(self, arguments: tuple[Any, ...]) -> Any:
         """Only call `training_step`, and return its result."""
 
+    def step_optimizer(self, optimizer: Any, closure: Callable[[], Any]) -> Any:
+        """Update the weights. The closure runs the pass and the stages."""
+
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """The backward pass that a module asks for from within its step."""
 
@@ -49,6 +52,8 @@ class Pass(Protocol):
 class ForwardBackward:
     """The plain pass: `training_step`, clearing the gradients if a window begins, and the backward pass."""
 
+    step_optimizer = staticmethod(step_with)
+
     def __init__(self, context: RunContext, adapt_output: Callable[[Any], Any] | None = None) -> None:
         self.context = context
         self.adapt_output = adapt_output  # given what `training_step` returned, before anything else is
@@ -59,7 +64,11 @@ class ForwardBackward:
         if not torch.is_grad_enabled():  # some optimizers call their closure under `no_grad`
             with torch.enable_grad():
                 return self.run(work)
-        loss, outputs = window_loss(returned := self.forward(work.arguments), work.size)
+        returned = self.forward(work.arguments)
+        loss, outputs = (returned, {}) if type(returned) is Tensor else split_loss(returned)
+        if loss is not None:
+            loss = loss if work.size == 1 else loss / work.size
+            outputs["loss"] = loss.detach()
         if work.skips_backward:
             return outputs
         if work.begins:
@@ -103,15 +112,6 @@ class ForwardBackward:
         return []
 
 
-def window_loss(output: Any, size: int) -> tuple[Tensor | None, Outputs]:
-    """From what `training_step` returned: the batch's part in the mean loss of its window, and its outputs."""
-    loss, outputs = (output, {}) if type(output) is Tensor else split_loss(output)
-    if loss is not None:
-        loss = loss if size == 1 else loss / size
-        outputs["loss"] = loss.detach()
-    return loss, outputs
-
-
 class Around:
     """The base of a pass that wraps another. What it does not override goes to that one."""
 
@@ -123,6 +123,9 @@ class Around:
 
     def forward(self, arguments: tuple[Any, ...]) -> Any:
         return self.inner.forward(arguments)
+
+    def step_optimizer(self, optimizer: Any, closure: Callable[[], Any]) -> Any:
+        return self.inner.step_optimizer(optimizer, closure)
 
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         self.inner.manual_backward(loss, *args, **kwargs)

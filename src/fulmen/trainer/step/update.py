@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fulmen._torch.shortcuts import step_with, zero_grad
+from fulmen._torch.shortcuts import zero_grad
 from fulmen.core.optimizer import LightningOptimizer, LRSchedulerConfig, parse_optimizers
 from fulmen.trainer.context import RunContext
 from fulmen.trainer.progress import Progress, ProgressView, step_view
@@ -84,8 +84,9 @@ class TrainStep:
         links = (strategy.optimizer_step, strategy.precision_plugin.optimizer_step)
         try:
             if kwargs or not self.context.hooks.are_defaults(*links):
+                finish.step_optimizer = self.run_pass.step_optimizer  # type: ignore[attr-defined]
                 return strategy.optimizer_step(optimizer, finish, **kwargs)
-            return step_with(optimizer, finish)  # all that those two would do
+            return self.run_pass.step_optimizer(optimizer, finish)  # all that those two would do
         except SkipUpdate:
             return None
 

@@ -77,3 +77,34 @@ def test_steps_are_compiled_under_ddp(options):
     ranks = {"accelerator": "cpu", "devices": 2, "strategy": "ddp_fork", "max_epochs": 1}
     plain, compiled = fit(Model(), **ranks), fit(Checked(), compile=options, **ranks)
     assert torch.equal(compiled.lightning_module.layer.weight, plain.lightning_module.layer.weight)
+
+
+@pytest.mark.parametrize("how", ["flag", "wrapper"])
+def test_logs_in_a_loop_and_the_counters_stay_in_one_graph(how, options):
+    class Counting(Model):
+        def training_step(self, batch, batch_idx):
+            loss = self.step(batch) * (self.global_step + self.trainer.current_epoch + 1) / 100
+            for name, value in {"loss": loss, "position": float(batch_idx), "step": self.trainer.global_step}.items():
+                self.log(f"my {name}", value, on_epoch=True)
+            return loss
+
+    options, flags = options | {"fullgraph": True}, {"limit_val_batches": 0}
+    compiled = (
+        fit(Counting(), compile=options, **flags)
+        if how == "flag"
+        else fit(torch.compile(Counting(), **options), **flags)
+    )
+    assert options["backend"].graphs == 1
+    torch.testing.assert_close(compiled.callback_metrics, fit(Counting(), **flags).callback_metrics)
+
+
+def test_a_step_reads_back_what_it_has_logged(options):
+    class Reading(Model):
+        def training_step(self, batch, batch_idx):
+            self.log("index", float(batch_idx))
+            seen.append(self.trainer.callback_metrics["index"].item())
+            return self.step(batch)
+
+    seen = []
+    fit(Reading(), compile=options, max_epochs=1)
+    assert seen == [0, 1, 2, 3]

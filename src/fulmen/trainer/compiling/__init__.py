@@ -1,0 +1,1 @@
+"""`Trainer(compile=...)`: the step methods as graphs, and under "step" the backward pass and the update too."""
