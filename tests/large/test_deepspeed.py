@@ -61,9 +61,9 @@ def test_training_resuming_evaluating_and_converting(on_ranks, options):
             return DeepSpeedStrategy(**options, **SMALL)
 
         flags = {"gradient_clip_val": 0.3, "activation_checkpointing": {Block}}
-        unbroken = fit(
-            strategy(), callbacks=[ModelCheckpoint("saved", "{step}", save_top_k=-1, every_n_train_steps=1)], **flags
-        )
+        saver = ModelCheckpoint("saved", "{step}", save_top_k=-1, every_n_train_steps=1)
+        unbroken = fit(strategy(), callbacks=[saver, SaveAfter(2)], **flags)
+        assert_equal(fit(strategy(), "saved.ckpt", **flags), unbroken)  # from the middle of a window
         resumed = fit(strategy(), "saved/step=1.ckpt", **flags)
         tester = L.Trainer(
             accelerator="cpu", devices=2, strategy=strategy(), logger=False, use_distributed_sampler=False
@@ -114,8 +114,8 @@ def test_bfloat16_layers_built_in_shards_and_a_save_inside_a_window(on_ranks):
         weights = fit(
             DeepSpeedStrategy(stage=3, **SMALL), model=Late(BATCHES), precision="bf16-mixed", callbacks=[SaveAfter(0)]
         )
-        with pytest.warns(UserWarning, match="accumulation window") if fabric.is_global_zero else torch.enable_grad():
-            fit(DeepSpeedStrategy(stage=3, **SMALL), "saved.ckpt", Late(BATCHES), precision="bf16-mixed")
+        resumed = fit(DeepSpeedStrategy(stage=3, **SMALL), "saved.ckpt", Late(BATCHES), precision="bf16-mixed")
+        assert_equal(resumed, weights)
         return weights
 
     first, second = on_ranks(run)

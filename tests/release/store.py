@@ -3,12 +3,14 @@
 The tests pick up every such folder. Never write one again: it stands for the files that users have.
 """
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import fsspec
 import stored_runs
 import torch
 
@@ -46,7 +48,17 @@ def store_pickle(kind):
     write_outcome(kind, stored_runs.train_on(original))
 
 
+def store_cut_off_run(release):
+    """The root folder of a run that failed in its last epoch, with its record."""
+    enter(release / "cut-off")
+    with contextlib.suppress(ConnectionError):
+        stored_runs.fit_from_last(stored_runs.Crash())
+    fsspec.filesystem("memory").get(stored_runs.ROOT, "root", recursive=True)
+    write_outcome("root", stored_runs.outcome(stored_runs.fit_from_last()))
+
+
 def store(release):
+    store_cut_off_run(release)
     enter(release / "pickles")
     for kind in PICKLES:
         store_pickle(kind)

@@ -7,6 +7,7 @@ loggers write to `memory://`, since a local folder would be stored with its abso
 
 import csv
 import os
+from unittest import mock
 
 import fsspec
 import torch
@@ -167,7 +168,8 @@ def make_trainer(*callbacks, top_k=True, **flags):
         callbacks.append(ModelCheckpoint(f"{ROOT}/top", monitor="val", mode="max", save_top_k=2))
     defaults = {"max_epochs": EPOCHS, "accumulate_grad_batches": 2, "val_check_interval": 3, "log_every_n_steps": 1}
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
-    return L.Trainer(callbacks=callbacks, enable_checkpointing=top_k, default_root_dir=ROOT, **defaults | quiet | flags)
+    defaults |= {"enable_checkpointing": top_k, "default_root_dir": ROOT}
+    return L.Trainer(callbacks=callbacks, **defaults | quiet | flags)
 
 
 def weights(module):
@@ -246,6 +248,23 @@ def fit_with_log(epochs, ckpt_path=None):
     with open("log/metrics.csv", newline="") as file:
         rows = list(csv.DictReader(file))
     return {f"row {index} {name}": float(it) for index, row in enumerate(rows) for name, it in row.items() if it}
+
+
+class Crash(L.Callback):
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == 2:
+            raise ConnectionError("the node is gone")
+
+
+def fit_from_last(*callbacks, files=None):
+    """Train as `train.py --fold 1` with `ckpt_path="last"`, in a root folder that holds a copy of `files`."""
+    start_afresh()
+    for file in (it for it in files.rglob("*") if it.is_file()) if files else ():
+        fsspec.filesystem("memory").pipe(f"{ROOT}/{file.relative_to(files).as_posix()}", file.read_bytes())
+    trainer = make_trainer(*callbacks, top_k=False, enable_checkpointing=True, logger=CSVLogger(ROOT))
+    with mock.patch("sys.argv", ["train.py", "--fold", "1"]), mock.patch("socket.gethostname", lambda: "node"):
+        trainer.fit(Automatic(), ckpt_path="last")
+    return trainer
 
 
 def to_pickle(kind):

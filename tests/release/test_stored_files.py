@@ -27,7 +27,7 @@ def starts_processes(file):
 
 def close_to(file, batches_before=0):
     expected = json.loads(file.with_suffix(".json").read_text())
-    if batches_before:
+    if batches_before and {"30a5e70", "ebe8897"} & set(file.parts):  # later releases save the module's counter
         expected["batches trained"] -= batches_before
     return pytest.approx(expected, rel=1e-5)  # logged values are float32
 
@@ -44,6 +44,14 @@ def test_a_checkpoint_resumes_to_the_end_of_the_unbroken_run(file):
 def test_inspect_reads_a_checkpoint(file, capsys):
     assert inspect.main([str(file / "meta.pt" if file.is_dir() else file)]) == 0
     assert "global_step" in capsys.readouterr().out
+
+
+@each("cut-off/root")
+def test_last_finds_a_run_by_its_record_and_resumes_it(file):
+    (record,) = file.rglob(".fulmen/*.json")
+    trainer = stored_runs.fit_from_last(files=file)
+    assert trainer.run_id == record.stem
+    assert stored_runs.outcome(trainer) == close_to(file, 2 * stored_runs.BATCHES)
 
 
 @each("other/fabric.ckpt")

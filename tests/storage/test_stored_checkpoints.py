@@ -43,7 +43,7 @@ def test_lightnings_file_resumes(name, dialect, monkeypatch):
             best.extend([trainer.early_stopping_callback.best_score, trainer.checkpoint_callback.best_model_path])
 
     monkeypatch.setenv("FULMEN_DIALECT", dialect)
-    best, trainer, model = [], make_trainer(L, mid_epoch=False), Watched(lr=9.0)
+    best, trainer, model = [], make_trainer(L, mid_epoch=False), Watched(lr=0.1)
     trainer.fit(model, ckpt_path=FOLDER / name)
     assert (trainer.current_epoch, trainer.global_step) == (EPOCHS, EPOCHS * BATCHES)
     torch.testing.assert_close(model.layer.weight, by_hand(EPOCHS).weight)

@@ -141,15 +141,15 @@ class ResumableFeed(Feed):
         if self._redraw:
             set_rng_state(self._redraw.popleft())
         if self.keeps_marks or self.looks_ahead:
-            self._marks.append(self._mark())
+            self._marks.append(self._mark(may_lag=True))
         item = next(self._source)
         self._pulled += 1
         return (item, self._pulled - 1, 0) if self._single else item
 
-    def _mark(self) -> dict[str, Any]:
+    def _mark(self, may_lag: bool = False) -> dict[str, Any]:
         return {
             "pulled": self._pulled,
-            "streams": [stream.mark() for stream in self.streams],
+            "streams": [stream.mark(may_lag) for stream in self.streams],
             "exhausted": list(getattr(self._source, "exhausted", ())),
             "rng": rng_state(devices=False),
         }
@@ -169,6 +169,7 @@ class ResumableFeed(Feed):
         return {
             "fetched": fetched,
             "length": None if self.length == self._full_length else self.length,
+            "full_length": self._full_length,
             "streams": [stream.complete(it) for stream, it in zip(self.streams, mark["streams"], strict=True)],
             "exhausted": mark["exhausted"],
             "redraw": [mark["rng"] for mark in marks],
@@ -196,6 +197,8 @@ class ResumableFeed(Feed):
         if all(stream.plan is not None and not stream.consumed for stream in self.streams):
             lengths = [len(stream.plan or ()) for stream in self.streams]
             self.length = self.fetched + (min if self.combined.mode == "min_size" else max)(lengths)
+        if any(stream.has_moved for stream in self.streams):  # its length may now be that of the rest alone
+            self.length = min(max(state.get("full_length", 0), self.length), self.fetched + self._full_length)
         self._seeking = True
         self._source = self.streams[0] if self._single else CombinedPass(self.combined, self._begin)
         self._seeking = False

@@ -18,7 +18,7 @@ from fulmen.data.samplers import (
 )
 from fulmen.data.sizes import sized_len
 
-BATCH_SIZE, WORKERS = "batch size", "number of loader workers"
+BATCH_SIZE, DATA_SIZE, WORKERS = "batch size", "size of the data set", "number of loader workers"
 
 
 def describe_sharding(loader: Any) -> dict[str, Any] | None:
@@ -34,7 +34,7 @@ def describe_sizes(loader: Any) -> dict[str, int]:
         return {}
     sizes = {
         BATCH_SIZE: getattr(loader.batch_sampler, "batch_size", None),
-        "size of the data set": sized_len(loader.dataset) if is_map_loader(loader) else None,
+        DATA_SIZE: sized_len(loader.dataset) if is_map_loader(loader) else None,
         WORKERS: loader.num_workers,
     }
     return {name: size for name, size in sizes.items() if type(size) is int}

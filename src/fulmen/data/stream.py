@@ -8,7 +8,6 @@ skipping indices, by skipping indices and giving the workers their random states
 import contextlib
 import copy
 import itertools
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,11 +15,14 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from fulmen._torch.private import has_running_workers, index_source, skipping_batches, stop_workers
 from fulmen._torch.shortcuts import without_profiler_range
+from fulmen.data import signs
+from fulmen.data.draws import DrawLog, Notes, redraw
 from fulmen.data.in_memory import indexed_batches
 from fulmen.data.randomness import Randomness, global_checksums
 from fulmen.data.repeats import Watch
 from fulmen.data.reshard import (
     BATCH_SIZE,
+    DATA_SIZE,
     WORKERS,
     describe_sharding,
     describe_sizes,
@@ -30,10 +32,12 @@ from fulmen.data.reshard import (
 from fulmen.data.samplers import is_map_loader, with_attributes
 from fulmen.data.worker_states import WorkerStates
 from fulmen.data.workers import has_persistent_workers, iterate
-from fulmen.utilities.apply_func import leaves
-from fulmen.utilities.rank_zero import rank_zero_only, rank_zero_warn
+from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_only, rank_zero_warn
 
 Position = dict[str, Any]
+
+_COPYING_PER_BATCH = 250  # microseconds that copies of a loader's own state may take, on average
+_MOST_BATCHES_BEHIND = 64  # that such a copy may be
 
 
 def begin_pass(loader: Any) -> Iterator[Any]:
@@ -59,18 +63,17 @@ def warn_inexact(reasons: list[str]) -> None:
         rank_zero_warn(f"This run resumes, but not bit for bit: {'; '.join(dict.fromkeys(reasons))}.")
 
 
-def _fingerprint(batch: Any) -> int:
-    """A checksum of a batch's labels and ids. Floats are left out, since a replay may augment them differently."""
-    whole = (it for it in leaves(batch) if it.is_cpu and not it.is_floating_point() and it.element_size() > 1)
-    return zlib.crc32(repr([tensor.flatten()[:64].tolist() for tensor in whole if not tensor.is_sparse]).encode())
-
-
 class Stream:
     """An iterator over the current pass of a loader, which knows its position."""
 
     is_reading = False  # whether a call into the loader is under way, or has failed
     watch: tuple[Watch, str] | None = None  # for the next pass, with the advice to give if its readers repeat it
+    program_has_state = False  # whether a data module restores state, with which it may move the loader by itself
+    has_moved = False  # whether the latest `seek` found that the program had done so
     _was_cut_off = False
+    _first: list[int] | None = None  # the signature of the pass's first batch
+    _draws: DrawLog | None = None  # since the point from which a resumed run would read the batches again
+    _kept: Position | None = None  # the latest copy of the loader's own state, if that is too large to take each time
     _noting: WorkerStates | None = None  # of the current pass's workers; `_workers` is that of persistent ones
 
     def __init__(self, loader: Any, replay: bool = True) -> None:
@@ -108,6 +111,8 @@ class Stream:
         self._at_start, self._at_first_fetch = self._randomness.snapshot(), None
         self.consumed, self.finished, self._last_batch = 0, False, None
         persists, in_turn = has_persistent_workers(loader), _takes_indices_in_turn(loader)
+        is_replayed_here = not (in_turn or is_stateful(loader) or getattr(loader, "num_workers", 0))
+        self._first, self._kept, self._draws = None, None, DrawLog() if is_replayed_here and self.replay else None
         if persists and has_running_workers(loader):
             self._noting = self._workers
         elif persists or (in_turn and loader.num_workers):
@@ -144,7 +149,8 @@ class Stream:
             self._at_first_fetch = self._randomness.snapshot()
         self.is_reading = True
         try:
-            batch = self._last_batch = next(self._iterator)
+            draws = self._draws
+            batch = self._last_batch = next(self._iterator) if draws is None or draws.is_over else self._noted(draws)
         except StopIteration:
             self.finished, self.is_reading = True, False
             if self.consumed or not self._may_be_stale:
@@ -152,7 +158,15 @@ class Stream:
             # We left the last pass at its length, before a loader that rewinds itself at the end could do so.
             return next(self.start())
         self.is_reading = False
+        if not self.consumed:
+            self._first = signs.signature(batch)
         self.consumed += 1
+        return batch
+
+    def _noted(self, draws: DrawLog) -> Any:
+        draws.before_fetch()
+        batch = next(self._iterator)
+        draws.after_fetch(self.consumed)
         return batch
 
     def undo_start(self) -> None:
@@ -169,8 +183,11 @@ class Stream:
         else:
             self._was_cut_off = not getattr(self.loader, "num_workers", 0)
 
-    def mark(self) -> Position:
-        """The position between two batches, cheaply. `complete` turns it into one that can be stored."""
+    def mark(self, may_lag: bool = False) -> Position:
+        """The position between two batches, cheaply. `complete` turns it into one that can be stored.
+
+        With `may_lag`, a large state of the loader's own may be some batches old. Those are read again on resuming.
+        """
         position = {
             "consumed": self.consumed,
             "finished": self.finished,
@@ -183,12 +200,28 @@ class Stream:
             "noting": self._noting and (self._noting, self._noting.passes),
         }
         if self._at_start is not None and is_stateful(self.loader):
-            position["own"] = copy.deepcopy(self.loader.state_dict())
-        return position
+            position |= self._own_state(may_lag and self.replay)
+        draws = self._draws
+        return position | {"first": self._first, "draws": draws and (draws.notes, not draws.is_over)}
+
+    def _own_state(self, may_lag: bool) -> Position:
+        kept = self._kept
+        if may_lag and kept is not None and self.consumed < kept["lag"]["until"]:
+            return kept
+        state = copy.deepcopy(self.loader.state_dict())
+        if not may_lag or (batches := signs.copying_cost(state) // _COPYING_PER_BATCH) < 2:
+            return {"own": state}
+        until = self.consumed + min(batches, _MOST_BATCHES_BEHIND)
+        self._kept = {"own": state, "lag": {"at": self.consumed, "until": until, "owned": self._randomness.owned()}}
+        self._draws = None if getattr(self.loader, "num_workers", 0) else DrawLog(gives_up=False)
+        return self._kept
 
     def complete(self, mark: Position) -> Position:
         position = {key: value for key, value in mark.items() if key not in ("last_batch", "noting")}
-        position["fingerprint"] = None if mark["last_batch"] is None else _fingerprint(mark["last_batch"])
+        position["fingerprint"] = None if mark["last_batch"] is None else signs.fingerprint(mark["last_batch"])
+        notes, position["has_all_draws"] = mark["draws"] or ({}, False)
+        position["draws"] = {fetch: note for fetch, note in notes.items() if fetch < mark["consumed"]}
+        position["last"] = None if mark["last_batch"] is None else signs.signature(mark["last_batch"])
         position.update(sharding=describe_sharding(self.loader), sizes=describe_sizes(self.loader))
         position.update(global_checksums=global_checksums(), was_cut_off=self._was_cut_off)
         if mark["noting"]:
@@ -204,7 +237,7 @@ class Stream:
 
     def seek(self, position: Position, within_pass: bool = True) -> None:
         """Return to a position. Leaves the global generators in no particular state."""
-        self._iterator, self.plan = iter(()), position["plan"]
+        self._iterator, self.plan, self.has_moved = iter(()), position["plan"], False
         keeps_own = "own" in position and is_stateful(self.loader)
         if keeps_own:
             self._load_own_state(position, within_pass)
@@ -212,8 +245,10 @@ class Stream:
             self._wind_forward(position, within_pass)
         self._at_start, self._at_first_fetch = position["at_start"], position["at_first_fetch"]
         self.consumed, self.finished = position["consumed"], position["finished"]
-        self._may_be_stale = position["may_be_stale"]
-        if not keeps_own:
+        self._may_be_stale, self._first = position["may_be_stale"], position.get("first")
+        if self._draws is not None:
+            self._draws = DrawLog(position.get("draws") if self.consumed else None)
+        if not (keeps_own or self.has_moved):
             self._randomness.restore_owned(position["owned"])
         if position.get("was_cut_off"):
             self._iterator = self._warning_if_random(self._iterator)
@@ -228,13 +263,15 @@ class Stream:
 
     def _load_own_state(self, position: Position, within_pass: bool) -> None:
         """Ours goes in first, for what the loader's state leaves out. The loader's has the last word."""
+        lag = position.get("lag") or {"at": position["consumed"], "owned": position["owned"]}
         self._randomness.restore(position["at_start"])
-        self._randomness.restore_owned(
-            self._randomness.of_samples(position["owned"]) if within_pass else position["owned"]
-        )
+        self._randomness.restore_owned(self._randomness.of_samples(lag["owned"]) if within_pass else lag["owned"])
         self.loader.load_state_dict(position["own"])
         loaded = self._randomness.owned()
         self._begin()
+        behind = range(lag["at"], position["consumed"])
+        for _ in _redrawing(self._iterator, position.get("draws", {}), behind):
+            loaded |= self._randomness.of_samples(self._randomness.owned())
         if not within_pass:  # that pass only had the loader take in its state, and must not use up random numbers
             self._randomness.restore_owned({key: it for key, it in loaded.items() if type(it) is not int})
 
@@ -243,8 +280,10 @@ class Stream:
         if not getattr(loader, "in_order", True) and loader.num_workers > 1:
             self.inexact.append("with in_order=False, the order of the batches depends on timing")
         if _takes_indices_in_turn(loader) and not loader.num_workers:
-            next_indices: Any = index_source(self._begin_again(position))
-            self._advance(iter(next_indices, None), consumed, position)
+            iterator, first = self._begin_and_look(position, looks=self._may_have_moved(position))
+            if not self.has_moved:
+                next_indices: Any = index_source(iterator)
+                self._advance(itertools.chain(first, iter(next_indices, None)), consumed, position)
         elif _takes_indices_in_turn(loader) and self._jump(position):
             pass
         elif self.replay or (within_pass and not consumed):
@@ -252,6 +291,38 @@ class Stream:
         elif within_pass:
             self._begin_again(position)
             self.inexact.append("replay is off, so the loader starts from its first batch")
+
+    def _may_have_moved(self, position: Position) -> bool:
+        """For a map-style loader: whether it has a sampler of the user's, or fewer samples than before."""
+        samplers = (it for path, it in self._randomness.parts.items() if path.endswith(("sampler.", "source.")))
+        has_shrunk = describe_sizes(self.loader).get(DATA_SIZE, 0) < position.get("sizes", {}).get(DATA_SIZE, 0)
+        return has_shrunk or any(not type(it).__module__.startswith(("torch.", "fulmen.")) for it in samplers)
+
+    def _begin_and_look(self, position: Position, looks: bool = True) -> tuple[Iterator[Any], list[Any]]:
+        """Begin the pass again, and fetch its first batch if there is one to compare it with.
+
+        Many programs put their data in its place themselves. The pass then begins with another batch, and to skip any
+        would lose them. Returns the loader's own iterator, and that batch in a list.
+        """
+        iterator, before = self._begin_again(position), position.get("first")
+        if not (looks and before and position["consumed"]):
+            return iterator, []
+        first = list(itertools.islice(self._iterator, 1))
+        now = [signs.signature(batch) for batch in first]
+        if now == [before]:
+            return iterator, first
+        has_same_ids = any(it[0] == before[0] != signs.WITHOUT_IDS for it in now)
+        self.has_moved = self.program_has_state and not has_same_ids
+        if not self.has_moved:  # the batch may only be random in a way that we cannot repeat
+            iterator = self._begin_again(position)
+            first = list(itertools.islice(self._iterator, 1))
+            self.has_moved = [signs.signature(batch) for batch in first] == now
+        if self.has_moved:
+            self._iterator = itertools.chain(first, self._iterator)
+            rank_zero_info("The training data no longer begins with the same batch, so none of it is skipped.")
+        if self.has_moved and not self.program_has_state:
+            self.inexact.append("the loader gave other data than before, which is right only if your program moved it")
+        return iterator, first
 
     def _begin_again(self, position: Position, rounds: int = 0, states: list[Any] | None = None) -> Iterator[Any]:
         if has_persistent_workers(self.loader) and self.plan is None:
@@ -301,11 +372,18 @@ class Stream:
     def _replay(self, position: Position) -> None:
         from tqdm import tqdm
 
-        self._begin_again(position)
-        hidden, count = rank_zero_only.rank != 0, position["consumed"]
+        first = self._begin_and_look(position)[1]
+        if self.has_moved:
+            return
+        hidden, count, before = rank_zero_only.rank != 0, position["consumed"], global_checksums()
+        rest = _redrawing(self._iterator, position.get("draws", {}), range(len(first), count))
         with tqdm(total=count, desc="Replaying data", delay=1, mininterval=1, disable=hidden) as bar:
-            batch = self._advance(self._iterator, count, position, bar.update)
-        if position["fingerprint"] not in (None, _fingerprint(batch)) or not self._workers_loaded_the_same(position):
+            batch = self._advance(itertools.chain(first, rest), count, position, bar.update)
+        is_same = position["fingerprint"] in (None, signs.fingerprint(batch))
+        drew_blindly = not position.get("has_all_draws", True) and global_checksums() != before
+        if drew_blindly and position["fingerprint"] == signs.WITHOUT_IDS:
+            is_same = position["last"] == signs.signature(batch)
+        if not (is_same and self._workers_loaded_the_same(position)):
             self.inexact.append(
                 "replaying the loader gave other data than before, so its sampler or data set has state that is not"
                 " saved (give the loader a `state_dict`)"
@@ -344,6 +422,8 @@ class Stream:
             self.inexact.append(f"the data of {len(positions)} processes is shared out anew among {world}")
         of_workers = ("workers", "last_round")
         position = {key: value for key, value in positions[rank % len(positions)].items() if key not in of_workers}
+        if not same_shares or BATCH_SIZE in changed:
+            position.update(first=None, draws={})
         can_plan = within_pass and not changed - {WORKERS, BATCH_SIZE}
         plan = remaining_batches(self.loader, positions, rank, world, refetch) if can_plan else None
         if plan is not None:
@@ -365,6 +445,13 @@ class Stream:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_iterator": iter(()), "_workers": None, "_noting": None, "_last_batch": None}
+
+
+def _redrawing(batches: Iterator[Any], notes: Notes, fetches: range) -> Iterator[Any]:
+    """The batches of these fetches, each with the global generators as they were for it."""
+    for fetch in fetches:
+        redraw(notes, fetch)
+        yield from itertools.islice(batches, 1)
 
 
 def carried_over(old: list[Stream], new: list[Stream]) -> list[Stream]:

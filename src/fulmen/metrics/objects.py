@@ -8,6 +8,8 @@ from torch import Tensor
 
 from fulmen.utilities.apply_func import move_data_to_device
 
+_KEPT_BY_WRAPPERS = ("_num_vals_seen", "min_val", "max_val")  # `Running` and `MinMaxMetric` declare these as no state
+
 
 def is_metric(value: Any) -> bool:
     """Whether this is a torchmetrics object. There are none until that package is imported."""
@@ -21,12 +23,16 @@ def metric_objects(module: Any) -> dict[str, Any]:
 
 def update_counts(module: Any) -> dict[str, int]:
     """How often each metric object has been updated since its last reset."""
-    return {name: metric._update_count for name, metric in metric_objects(module).items()}
+    return {
+        name: metric._update_count or vars(metric).get("_num_vals_seen", 0)  # a running window counts in its own way
+        for name, metric in metric_objects(module).items()
+    }
 
 
 def metric_state(metric: Any) -> dict[str, Any]:
     """What a metric object has accumulated."""
-    return {"updates": metric._update_count, "values": {name: getattr(metric, name) for name in metric._defaults}}
+    names = (*metric._defaults, *(name for name in _KEPT_BY_WRAPPERS if name in vars(metric)))
+    return {"updates": metric._update_count, "values": {name: getattr(metric, name) for name in names}}
 
 
 def set_metric_state(metric: Any, state: dict[str, Any]) -> None:
@@ -39,9 +45,8 @@ def metric_states(module: Any, counts_before: dict[str, int] | None = None) -> d
     """The states of a module's metric objects, less the empty ones and those updated since `counts_before`."""
     counts, metrics = update_counts(module), metric_objects(module)
     unchanged = counts if counts_before is None else counts_before
-    return {
-        name: metric_state(metrics[name]) for name, count in counts.items() if count and count == unchanged.get(name)
-    }
+    filled = [name for name, count in counts.items() if count or "max_val" in vars(metrics[name])]
+    return {name: metric_state(metrics[name]) for name in filled if counts[name] == unchanged.get(name)}
 
 
 def restore_metric_states(module: Any, ranks: list[dict[str, Any]]) -> None:

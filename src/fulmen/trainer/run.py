@@ -282,6 +282,7 @@ def _check_sanity(trainer: Trainer, context: RunContext) -> None:
     """Try a few validation batches, so that an error in them shows before an epoch has been trained."""
     fit_loop = trainer.fit_loop
     fit_loop.validates = trainer.enable_validation
+    fit_loop.switches.attributes.note_given()
     is_skipped = fit_loop.resuming is not None and fit_loop.resuming.skips_sanity_check
     if fit_loop.validates and trainer.num_sanity_val_steps > 0 and not is_skipped:
         with isolate_rng(), leaving_no_trace(trainer.lightning_module, trainer.callbacks):

@@ -7,6 +7,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from fulmen.names.paths import names_of_lightning
+from fulmen.utilities.overrides import signature_of
 from fulmen.utilities.rank_zero import rank_zero_warn
 
 
@@ -47,8 +48,10 @@ def clean_namespace(hparams: MutableMapping[str, Any]) -> None:
 
 def parse_class_init_keys(cls: type) -> tuple[str, str | None, str | None]:
     """The names that a constructor gives to `self`, `*args` and `**kwargs`."""
-    spec = inspect.getfullargspec(inspect.unwrap(cls.__init__))  # type: ignore[misc]
-    return (spec.args or ["self"])[0], spec.varargs, spec.varkw
+    parameters = signature_of(cls.__init__).parameters.values()  # type: ignore[misc]
+    first = next((it.name for it in parameters if it.kind < it.VAR_POSITIONAL), "self")
+    by_kind = {it.kind: it.name for it in parameters}
+    return first, by_kind.get(inspect.Parameter.VAR_POSITIONAL), by_kind.get(inspect.Parameter.VAR_KEYWORD)
 
 
 def constructor_call(frame: FrameType) -> tuple[Any, dict[str, Any]]:
@@ -58,7 +61,7 @@ def constructor_call(frame: FrameType) -> tuple[Any, dict[str, Any]]:
         return None, {}
     cls = variables["__class__"]
     self_name, args_name, kwargs_name = parse_class_init_keys(cls)
-    names = inspect.signature(cls.__init__).parameters
+    names = signature_of(cls.__init__).parameters
     arguments = {name: variables[name] for name in names if name in variables}
     arguments.update(arguments.get(kwargs_name or "", {}))
     skipped = (self_name, args_name, kwargs_name)

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
@@ -18,6 +19,7 @@ from fulmen._torch.private import tensor_tables
 from fulmen.runtime.accelerators import Accelerator
 from fulmen.runtime.deepspeed import config as configs
 from fulmen.runtime.deepspeed import files as engine_files
+from fulmen.runtime.deepspeed import window
 from fulmen.runtime.deepspeed.precision import DeepSpeedPrecision
 from fulmen.runtime.environments import ClusterEnvironment
 from fulmen.runtime.precision import DTYPES, DoublePrecision, HalfPrecision, MixedPrecision, Precision
@@ -280,6 +282,12 @@ class DeepSpeedStrategy(ProcessGroupStrategy):
         self._refuse(*_CLIPPING_BY_HAND)
 
     # State
+
+    def held_gradients(self) -> dict[str, Tensor] | None:
+        return window.gradients_in(self.deepspeed_engine) if window.is_known(self.deepspeed_engine) else None
+
+    def load_held_gradients(self, gradients: dict[str, Tensor]) -> None:
+        window.put_back(self.deepspeed_engine, gradients)
 
     def _state_of(self, obj: Any) -> Any:
         if (engine := self._engine_of(obj)) is None:

@@ -338,6 +338,13 @@ class Strategy(Collectives, Saving):
     def post_backward(self, closure_loss: Tensor) -> None:
         """Runs after the Trainer's backward pass."""
 
+    def held_gradients(self) -> dict[str, Tensor] | None:
+        """With `holds_gradients`: this rank's of the open accumulation window, or None if they cannot be had."""
+        return None
+
+    def load_held_gradients(self, gradients: dict[str, Tensor]) -> None:
+        """Put back what `held_gradients` gave."""
+
     def backward_without_loss(self) -> None:
         """Take part in this step's gradient exchange without adding a gradient."""
 

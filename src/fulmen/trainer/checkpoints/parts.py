@@ -18,6 +18,7 @@ from fulmen.trainer.progress import EPOCH_END, EPOCH_START, VALIDATION_END, Prog
 from fulmen.trainer.states import RunningStage
 from fulmen.trainer.step.outputs import PartialOutputs, storable_part
 from fulmen.utilities.apply_func import move_data_to_device
+from fulmen.utilities.overrides import is_overridden
 from fulmen.utilities.seed import set_rng_state
 
 if TYPE_CHECKING:
@@ -80,6 +81,18 @@ class Switches(Part):
         self.loop.switches.load_state_dict(state["switches"])
 
 
+class Attributes(Part):
+    def state_dict(self) -> Position:
+        return {"attributes": self.loop.switches.attributes.state_dict(self._snapshot().attributes)}
+
+    def load_state_dict(self, state: Position) -> None:
+        if self.context.strategy.global_rank < len(self.moment.ranks):
+            self.loop.switches.attributes.load_state_dict(state.get("attributes", {}))
+        else:  # a new rank must not repeat another's draws
+            numbers = {name: it for name, it in state.get("attributes", {}).items() if type(it["value"]) is not dict}
+            self.loop.switches.attributes.load_state_dict(numbers)
+
+
 class Validation(Part):
     """A checkpoint that is saved during a validation holds the state from its start, so that it is done again."""
 
@@ -122,7 +135,9 @@ class Data(Part):
         return {"data": self.loop.data.state_dict(refetch=self.moment.needs_batch), "share": share}
 
     def load_state_dict(self, state: Position) -> None:
-        if state["data"]:
+        if state["data"] and (feed := self.loop.data.feed) is not None:
+            for stream in feed.streams:
+                stream.program_has_state = is_overridden("load_state_dict", self.context.hooks.datamodule)
             ranks = [it["data"] for it in self.moment.ranks]
             self.epoch_loop.held, inexact = self.loop.data.load_state_dict(ranks, self.moment.mid_epoch)
             self.moment.inexact += inexact
@@ -209,5 +224,10 @@ class Generators(Part):
 
 
 # In the order in which they are restored. The generators come last, since winding the data forward draws from them.
-PARTS = (Switches, Validation, Data, Epoch, MetricObjects, Reports, Step, Waiting, Generators)
-FOR_LAST_HOOKS = (Epoch, MetricObjects, Reports)  # what a run needs that has only its epoch's end left to do
+PARTS = (Switches, Validation, Data, Epoch, MetricObjects, Attributes, Reports, Step, Waiting, Generators)
+FOR_LAST_HOOKS = (
+    Epoch,
+    MetricObjects,
+    Attributes,
+    Reports,
+)  # for a run that has only its epoch's end left to do

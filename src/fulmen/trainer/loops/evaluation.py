@@ -256,6 +256,7 @@ class Snapshot(NamedTuple):
     metric_updates: dict[str, int]
     steps_logged: dict[int, int]
     workers: list[Any]
+    attributes: dict[str, Any]
 
 
 class EvaluationLoop(InferenceLoop):
@@ -447,7 +448,8 @@ class EvaluationLoop(InferenceLoop):
 
     def _snapshot(self) -> Snapshot:
         workers = [stream.complete(stream.mark()) for stream in self.streams]
-        return Snapshot(rng_state(), update_counts(self.context.hooks.module), dict(self.steps_logged), workers)
+        updates, attributes = update_counts(self.context.hooks.module), self.trainer.fit_loop.switches.attributes
+        return Snapshot(rng_state(), updates, dict(self.steps_logged), workers, attributes.current())
 
     def snapshot(self, phase: str) -> Snapshot:
         """The state from before the validation that is running in this phase of the fit, or else the present one."""

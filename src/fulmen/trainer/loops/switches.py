@@ -6,6 +6,7 @@ from typing import Any
 
 from fulmen.runtime.state import plain_key
 from fulmen.trainer.context import RunContext
+from fulmen.trainer.loops.attributes import Attributes
 
 
 class Switches:
@@ -15,11 +16,12 @@ class Switches:
     """
 
     def __init__(self, context: RunContext) -> None:
-        self.context = context
+        self.context, self.attributes = context, Attributes(context)
         self.at_start: dict[str, Any] | None = None
 
     def note_start(self) -> None:
         self.at_start = self._current([])
+        self.attributes.note_start()
 
     def _current(self, modes: list[tuple[Any, bool]]) -> dict[str, Any]:
         module, training = self.context.hooks.module, {id(submodule): mode for submodule, mode in modes}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import inspect
 import os
 import secrets
 import sys
@@ -21,6 +20,7 @@ from fulmen.storage import old_runs
 from fulmen.storage.secrets import mask_settings
 from fulmen.trainer.runs import jobs
 from fulmen.trainer.runs.settings import checksum, command_digests, digests, plain
+from fulmen.utilities.overrides import signature_of
 from fulmen.utilities.seed import chosen_seed
 
 if TYPE_CHECKING:
@@ -121,7 +121,7 @@ def identify(trainer: Trainer, ckpt_path: object) -> Identity:
         restarts=jobs.restarts(),
         program=_PROGRAMS.setdefault(os.getpid(), secrets.token_hex(4)),
         asks_for_last=ckpt_path == "last",
-        limits=[-1 if trainer.max_epochs is None else int(trainer.max_epochs), int(trainer.max_steps)],
+        limits=[-1 if it is None else int(min(it, 2**62)) for it in (trainer.max_epochs, trainer.fit_loop.max_steps)],
         module=type(module).__qualname__,
         hparams=mask_settings(hparams) if module._log_hyperparams else {},
         settings=settings,
@@ -182,9 +182,8 @@ def _arguments_of(owner: object) -> dict[str, Any]:
     """The arguments of its constructors that an object keeps under their own names, or after an underscore."""
     kept, names = getattr(owner, "__dict__", {}), []
     for kind in type(owner).__mro__:
-        # Not `inspect.signature`, which from Python 3.14 on evaluates annotations, and fails on a name that is missing.
-        with contextlib.suppress(KeyError, AttributeError, TypeError):
-            names += inspect.getargs(inspect.unwrap(kind.__dict__["__init__"]).__code__).args[1:]
+        with contextlib.suppress(KeyError, TypeError, ValueError):  # it has none of its own, or one written in C
+            names += list(signature_of(kind.__dict__["__init__"]).parameters)[1:]
     return {name: plain(kept[key], 1) for name in names for key in (f"_{name}", name) if key in kept}
 
 

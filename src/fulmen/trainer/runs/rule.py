@@ -97,7 +97,11 @@ def _objection(mine: Identity, run: Earlier, inputs_show_turn: bool) -> Differen
     if "" not in (mine.task, theirs.task) and mine.task != theirs.task and (not mine.name or run.status == RUNNING):
         return Difference(Weight.OTHER, f"is the array's task {theirs.task}")
     if theirs.fit != mine.fit and not (inputs_show_turn and _has_same_inputs(mine, theirs)):
-        return Difference(Weight.OTHER, f"is the program's fit {theirs.fit + 1}, not {mine.fit + 1}")
+        # A later fit whose earlier ones have left nothing may be this one, in a program that now leaves those out.
+        may_be_mine = theirs.fit > mine.fit and theirs.program != mine.program and run.status != RUNNING
+        may_be_mine = may_be_mine and not differences(mine, theirs) and not _of_place(mine, run)
+        text = f"is the program's fit {theirs.fit + 1}, not {mine.fit + 1}"
+        return Difference(Weight.DOUBT if may_be_mine else Weight.OTHER, text)
     if mine.name:
         return None
     found = [*differences(mine, theirs), *_of_place(mine, run)]

@@ -43,7 +43,7 @@ class Accumulation:
         """This rank's gradients by parameter name, if a run that resumes at `progress` needs them."""
         module = self.context.hooks.module
         if self.context.strategy.holds_gradients:
-            return {}
+            return host_copy(self.context.strategy.held_gradients() or {}) if self._is_cut_at(progress) else {}
         # In manual optimization, only the user knows whether gradients are being accumulated.
         may_accumulate = self.is_open(progress) or not module.automatic_optimization
         if not self.has_manual_gradients and (progress.phase in (EPOCH_START, EPOCH_END) or not may_accumulate):
@@ -53,10 +53,12 @@ class Accumulation:
 
     def unsaved(self, progress: Progress) -> list[str]:
         """The reason, if there is one, why `state_dict` does not hold all that a run needs to resume exactly."""
-        is_lost = self.context.strategy.holds_gradients and progress.phase not in (EPOCH_START, EPOCH_END)
-        return ["it was saved in an accumulation window, whose gradients only the strategy's engine held"] * (
-            is_lost and self.is_open(progress)
-        )
+        strategy = self.context.strategy
+        is_lost = strategy.holds_gradients and self._is_cut_at(progress) and strategy.held_gradients() is None
+        return ["it was saved in an accumulation window, whose gradients only the strategy's engine held"] * is_lost
+
+    def _is_cut_at(self, progress: Progress) -> bool:
+        return progress.phase not in (EPOCH_START, EPOCH_END) and self.is_open(progress)
 
     def load_state_dict(self, ranks: list[dict[str, Any] | None]) -> list[str]:
         """Restore from every rank's `state_dict`. Returns the reasons, if any, why that is not exact."""
@@ -66,6 +68,9 @@ class Accumulation:
         present = [gradients for gradients in needed if gradients is not None]
         if len(present) < len(needed):
             return ["a rank failed as it was saved, so the gradients that others were accumulating are missing"]
+        if strategy.holds_gradients:
+            strategy.load_held_gradients(present[0] if same_world else {})
+            return []
         self.has_manual_gradients = not module.automatic_optimization and bool(present[0])
         for name, parameter in module.named_parameters():
             saved = [gradients[plain_key(name)] for gradients in present if plain_key(name) in gradients]
