@@ -87,6 +87,29 @@ def test_samplers_draw_alike_keep_their_order_and_shuffle_each_cycle(on_ranks):
     assert all(sorted(mine + theirs) == list(range(8)) for mine, theirs in zip(cycled, other_cycles, strict=True))
 
 
+def test_a_loader_that_keeps_one_endless_iterator_is_shared_out(on_ranks):
+    class Endless:
+        def __init__(self, sampler):
+            self.sampler = sampler
+
+        def __iter__(self):
+            return itertools.chain.from_iterable(itertools.repeat(self.sampler))
+
+    class Warm(DataLoader):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            vars(self)["batch_sampler"] = Endless(self.batch_sampler)
+            self.batches = super().__iter__()
+
+        def __len__(self):
+            return len(self.batch_sampler.sampler)
+
+        def __iter__(self):
+            return itertools.islice(self.batches, len(self))
+
+    assert sorted(flat(on_ranks(lambda _: flat(trained_on(Warm(range(8), 2), devices=2))))) == list(range(8))
+
+
 def test_a_stream_that_ranks_repeat_is_refused_or_shared_out(on_ranks):
     def run(fabric):
         data, collector = DataLoader(Stream(range(14)), 2), Reader()

@@ -1,7 +1,8 @@
 """Ordinary programs that would train wrongly without a word, unless the Trainer corrects them or speaks up."""
 
 import dataclasses
-from collections import OrderedDict, UserDict
+from collections import OrderedDict, UserDict, UserList
+from collections.abc import Mapping
 
 import pytest
 import torch
@@ -25,6 +26,40 @@ def test_a_mapping_keeps_its_class_and_attributes(base):
     scan = Scan("clinic", image=torch.ones(1))
     twin = apply_to_collection(scan, torch.Tensor, torch.neg)
     assert (type(twin), twin.source, twin["image"], scan["image"]) == (Scan, "clinic", -1, 1)
+
+
+def test_containers_of_the_users_own_need_no_constructor_that_takes_items():
+    class Sample(Mapping):
+        def __init__(self, image, split):
+            self.held, self.split = {"image": image}, split
+
+        def __getitem__(self, name):
+            return self.held[name]
+
+        def __iter__(self):
+            return iter(self.held)
+
+        def __len__(self):
+            return len(self.held)
+
+    @dataclasses.dataclass
+    class Fields(Sample):
+        held: dict
+        split: str
+
+    class Rows(UserList):
+        def __init__(self, first, split):
+            super().__init__([first])
+            self.split = split
+
+    one = torch.ones(1)
+    for batch, key in (
+        (Sample(one, "train"), "image"),
+        (Fields({"image": one}, "train"), "image"),
+        (Rows(one, "train"), 0),
+    ):
+        twin = apply_to_collection(batch, torch.Tensor, torch.neg)
+        assert (type(twin), twin.split, twin[key], batch[key]) == (type(batch), "train", -1, 1)
 
 
 def test_attributes_that_mirror_items_follow_them():
@@ -69,6 +104,15 @@ def test_what_is_added_to_a_fabric_module_reaches_the_original():
     model.register_module("probe", torch.nn.Linear(1, 1, bias=False))
     assert {"mask", "scale", "probe.weight"} < set(model.state_dict())
     assert model.probe is original.probe
+
+
+def test_a_setting_named_like_a_modules_method_is_the_originals():
+    original = torch.nn.Linear(1, 1)
+    original.type = "mean"
+    model = L.Fabric(accelerator="cpu").setup(original)
+    assert model.type == "mean"
+    model.type = "max"
+    assert (model.type, original.type, model.double().weight.dtype) == ("max", "max", torch.float64)
 
 
 class Scheduled(Small):

@@ -117,7 +117,9 @@ def is_map_loader(loader: Any) -> bool:
 
 def index_sampler(loader: DataLoader) -> Any:
     """The sampler that decides the order: the one inside the batch sampler, if it has one."""
-    return getattr(loader.batch_sampler, "sampler", loader.sampler)
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    is_wrapped = loader.batch_sampler is not None and isinstance(sampler, BatchSampler)  # to repeat its batches, say
+    return sampler.sampler if is_wrapped else sampler
 
 
 def with_attributes(loader: DataLoader, **attributes: Any) -> DataLoader:
@@ -136,6 +138,8 @@ def _constructor_arguments(batch_sampler: Any) -> dict[str, Any] | None:
 
 
 def _rebuild_batch_sampler(batch_sampler: Any, sampler: Any) -> Any:
+    if isinstance(inner := getattr(batch_sampler, "sampler", None), BatchSampler):
+        sampler = _rebuild_batch_sampler(inner, sampler)
     if (arguments := _constructor_arguments(batch_sampler)) is not None:
         return type(batch_sampler)(**{**arguments, "sampler": sampler})  # which redoes what it derives from its sampler
     if not hasattr(batch_sampler, "sampler"):

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -95,8 +95,23 @@ def _needs_fabric_backward(strategy: Strategy) -> bool:
     return own_steps or type(strategy).backward is not Strategy.backward
 
 
+class _SettingOrMethod:
+    """A method of `Module`, unless the original has a setting of that name, as in `self.type = "mean"`."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, wrapper: Any, owner: type | None = None) -> Any:
+        own = {} if wrapper is None else vars(wrapper._original_module)
+        is_setting = self.name in own and not callable(own[self.name])
+        return own[self.name] if is_setting else getattr(Module, self.name).__get__(wrapper, owner)
+
+
 class _FabricModule(Module):
     """A module whose forward goes through the strategy's wrapper, in the precision. Attributes are the original's."""
+
+    if not TYPE_CHECKING:
+        type, half, float, double, bfloat16, cpu, cuda, xpu, compile, apply = (_SettingOrMethod() for _ in range(10))
 
     def __init__(self, forward_module: Module, strategy: Strategy, original_module: Module | None = None) -> None:
         super().__init__()
@@ -207,7 +222,8 @@ class _FabricModule(Module):
                 handle.remove()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self) or hasattr(Module, name):
+        is_setting = name in vars(vars(self).get("_original_module", self)) and not callable(value)
+        if name in vars(self) or (hasattr(Module, name) and not is_setting):
             vars(self)[name] = value
         else:
             setattr(self._original_module, name, value)

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections import OrderedDict, UserDict, defaultdict
+from collections import OrderedDict, UserDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -47,6 +47,31 @@ def _map_dict_subclass(data: Any, function: Callable[[Any], Any]) -> Any:
     return twin
 
 
+def _rebuilt(data: Any, items: dict[Any, Any] | list[Any]) -> Any:
+    """A mapping or sequence of the user's own class, with new items.
+
+    Its constructor may take anything, so that is called only if the items are not found among its attributes.
+    """
+    pairs = (
+        zip(data.values(), items.values(), strict=True) if isinstance(items, dict) else zip(data, items, strict=True)
+    )
+    changed = {id(old): new for old, new in pairs if new is not old}
+    found: set[int] = set()
+
+    def replaced(value: Any) -> Any:
+        if id(value) in changed:
+            found.add(id(value))
+            return changed[id(value)]
+        return map_children(value, replaced) if type(value) in (dict, OrderedDict, list, tuple) else value
+
+    attributes = {name: replaced(value) for name, value in getattr(data, "__dict__", {}).items()}
+    if not attributes or found != changed.keys() or isinstance(data, tuple | deque):
+        return type(data)(items)
+    twin = object.__new__(type(data))
+    vars(twin).update(attributes)
+    return twin
+
+
 def map_children(data: Any, function: Callable[[Any], Any]) -> Any:
     """A container like `data` with `function` applied to each item. Anything else is returned as it is."""
     kind: Any = type(data)
@@ -54,13 +79,19 @@ def map_children(data: Any, function: Callable[[Any], Any]) -> Any:
         return kind([function(item) for item in data])
     if kind is not dict and isinstance(data, dict):
         return _map_dict_subclass(data, function)
+    if _is_dataclass(data) and not isinstance(data, list):  # also if it is a mapping, whose items are its fields
+        twin = copy.copy(data)
+        for field in dataclasses.fields(data):
+            if hasattr(data, field.name):
+                object.__setattr__(twin, field.name, function(getattr(data, field.name)))  # frozen ones too
+        return twin
     if isinstance(data, Mapping):
         items = {key: function(item) for key, item in data.items()}
         if isinstance(data, UserDict):
             twin = _copy_attributes(data, kind.__new__(kind), {})
             vars(twin)["data"] = items
             return twin
-        return items if kind is dict else kind(items)
+        return items if kind is dict else _rebuilt(data, items)
     if isinstance(data, list):
         twin, replaced = kind.__new__(kind), {index: (item, function(item)) for index, item in enumerate(data)}
         list.extend(twin, [new for _, new in replaced.values()])
@@ -68,13 +99,7 @@ def map_children(data: Any, function: Callable[[Any], Any]) -> Any:
     if isinstance(data, tuple) and hasattr(data, "_fields"):
         return kind(*map(function, data))
     if isinstance(data, Sequence) and not isinstance(data, _TEXT):
-        return kind([function(item) for item in data])
-    if _is_dataclass(data):
-        twin = copy.copy(data)
-        for field in dataclasses.fields(data):
-            if hasattr(data, field.name):
-                object.__setattr__(twin, field.name, function(getattr(data, field.name)))  # frozen ones too
-        return twin
+        return _rebuilt(data, [function(item) for item in data])
     return data
 
 

@@ -3,6 +3,7 @@
 import warnings
 
 import pytest
+import small
 import torch
 import torchmetrics
 from small import Rows
@@ -183,3 +184,14 @@ def test_manual_optimization_and_a_missing_weight_are_named():
     model.automatic_optimization = False
     with pytest.raises(MisconfigurationException, match="weighted_loss=True does not work with manual optimization"):
         train(model, weighted_loss=True)
+
+
+@pytest.mark.parametrize("message", ["CUBLAS_STATUS_ALLOC_FAILED", "Unable to find a valid cuDNN algorithm to run"])
+def test_running_out_of_memory_inside_a_gpu_library_splits_the_batch(message):
+    def training_step(self, batch, batch_idx):
+        if len(batch[0]) > 2:
+            raise RuntimeError(message)
+        return self.loss(batch)
+
+    trainer = small.fitted(small.module(training_step=training_step), small.loader(8, 8), micro_batch_size="auto")
+    assert trainer.micro_batch_size == 2
