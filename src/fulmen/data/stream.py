@@ -111,7 +111,7 @@ class Stream:
         self._at_start, self._at_first_fetch = self._randomness.snapshot(), None
         self.consumed, self.finished, self._last_batch = 0, False, None
         persists, in_turn = has_persistent_workers(loader), _takes_indices_in_turn(loader)
-        is_replayed_here = not (in_turn or is_stateful(loader) or getattr(loader, "num_workers", 0))
+        is_replayed_here = not (in_turn or is_stateful(loader)) and not getattr(loader, "num_workers", 0)
         self._first, self._kept, self._draws = None, None, DrawLog() if is_replayed_here and self.replay else None
         if persists and has_running_workers(loader):
             self._noting = self._workers

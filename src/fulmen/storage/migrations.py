@@ -1,4 +1,4 @@
-"""Bringing a checkpoint's `fulmen` entry from an earlier format to today's. docs/resume.md describes today's.
+"""Bringing a checkpoint's `fulmen` entry from an earlier format to today's. docs/formats.md describes today's.
 
 Each function takes one format to the next and spells out both, so that it stays right however the code changes.
 """

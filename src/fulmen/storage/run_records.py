@@ -1,4 +1,4 @@
-"""The record that each fit keeps of itself: `HOME/.fulmen/ID.json`. docs/resume.md lists its keys.
+"""The record that each fit keeps of itself: `HOME/.fulmen/ID.json`. docs/formats.md lists its keys.
 
 Reading records needs nothing but the standard library, so that a command can list many runs without importing torch.
 """
