@@ -26,13 +26,14 @@ def has_cpp_compiler() -> bool:
 @contextlib.contextmanager
 def tracing_settings(counters: Iterable[str], whole_step: bool) -> Iterator[None]:
     """Within the block, the whole numbers whose paths match these patterns are inputs of a graph, not constants."""
-    sources = ",".join(filter(None, [torch.compiler.config.dynamic_sources, *counters]))
+    config: Any = torch.compiler.config
+    sources = ",".join(filter(None, [config.dynamic_sources, *counters]))
     settings = {"allow_unspec_int_on_nn_module": True}
     if whole_step:
         settings["skip_nnmodule_hook_guards"] = False  # a forward hook that is added during the fit must run
         optional = {"trace_autograd_ops": True, "record_runtime_overhead": False}
         settings |= {name: value for name, value in optional.items() if hasattr(torch._dynamo.config, name)}
-    with torch._dynamo.config.patch(settings), torch.compiler.config.patch(dynamic_sources=sources):
+    with torch._dynamo.config.patch(settings), config.patch(dynamic_sources=sources):
         yield
 
 

@@ -73,8 +73,8 @@ class LoggingMixin:
             if context is not None and context.queued_logs is not None:  # the real call follows the graph
                 options = (prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist, sync_dist_group)
                 others = (add_dataloader_idx, batch_size, metric_attribute, rank_zero_only)
-                call = (self, name, _as_logged(value, enable_graph), *options, *others)
-                context.queued_logs.append((call, value if context.options.weighted_loss else None))
+                queued = (self, name, _as_logged(value, enable_graph), *options, *others)
+                context.queued_logs.append((queued, value if context.options.weighted_loss else None))
                 return
             break_graph()  # the caller's graph ends here, and this call then runs as plain Python
         elif context is not None and context.queued_logs:

@@ -197,6 +197,14 @@ def distribute(loader: Any, sampler_kwargs: dict[str, Any] | None, mode: str) ->
     return twin
 
 
+def with_whole_batches(loader: Any, ranks: dict[str, Any] | None) -> Any:
+    """The loader, giving this rank every so many of one process's batches. None if it cannot."""
+    if ranks is None or not is_map_loader(loader) or loader.batch_sampler is None or is_shared_out(loader):
+        return None
+    batches = ShardSampler(None, loader.batch_sampler, padded=False, **ranks | {"shuffle": False})
+    return with_attributes(loader, batch_sampler=batches) if reads_its_samplers(loader) else None
+
+
 def is_shared_out(loader: Any) -> bool:
     """Whether the loader's sampler gives one rank's share: it is torch's distributed one, or has its attributes."""
     if not is_map_loader(loader):

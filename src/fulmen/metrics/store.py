@@ -173,6 +173,7 @@ class Entry:
 class MetricStore:
     """The entries of one loop, for its current epoch."""
 
+    adds_widely = False  # whether all sums are in float64, so that their order leaves no trace in the result
     is_filler = False  # whether the running training step repeats a batch, which must not count
     planned_samples: Callable[[], int | None] | None = None  # those that the loader put in the batch, if it can say
     noted: list[tuple[Entry, Any, Any, Any]] | None = (
@@ -226,7 +227,9 @@ class MetricStore:
                 self.unsynced[entry] = batch_size or self._step_weight(entry)
         if not options.on_epoch or self.is_filler:
             return
-        if entry.terms == _MOST_NARROW_TERMS:
+        if self.adds_widely and type(value) is Tensor and value.dtype is torch.float32 and value.device.type != "mps":
+            value, entry.is_widened = value.double(), True
+        elif entry.terms == _MOST_NARROW_TERMS:
             entry.widen()
         entry.result, entry.terms, total = None, entry.terms + 1, entry.total
         if options.reduce_fx != "mean":

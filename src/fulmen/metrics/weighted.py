@@ -23,8 +23,8 @@ def noting_values(store: MetricStore) -> Iterator[None]:
 def note_original(store: MetricStore, copy: Any, original: Any) -> None:
     """A compiled step logs copies. The loss is known by the tensor that was copied."""
     if store.noted and isinstance(copy, Tensor) and _is_same(store.noted[-1][1], "", copy):
-        entry, _, *before = store.noted[-1]
-        store.noted[-1] = (entry, original, *before)
+        entry, _, total, weight = store.noted[-1]
+        store.noted[-1] = (entry, original, total, weight)
 
 
 def _is_same(value: Any, name: str, loss: Tensor) -> bool:

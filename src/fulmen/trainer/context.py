@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from fulmen.core.dispatch import Hooks
+from fulmen.data.rounds import Round
 from fulmen.dialect import current_dialect
 from fulmen.metrics.reports import Reports
 from fulmen.metrics.store import MetricStore
@@ -61,11 +62,18 @@ class Options:
     shard_iterables: bool | None = None
     validate_at_end: bool = False
     on_nonfinite: str = "end"
+    global_batch_size: int | None = None
+    deterministic: bool = False
     run_name: str = ""
     cli_settings: dict[str, str] | None = None  # digests of the config, if a `LightningCLI` has built the Trainer
     validation_seconds: float | None = None  # `val_check_interval`, if that is a time
     train_loaders_mode: str = "max_size_cycle"
     flags_of_19: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def keeps_bits(self) -> bool:
+        """Whether any number of processes must end on the same bits."""
+        return self.deterministic and self.global_batch_size is not None
 
     @property
     def guards_updates(self) -> bool:
@@ -79,6 +87,7 @@ class RunContext:
     run: Any = None  # the `CurrentRun` of the latest fit
     diverged = False  # whether the latest fit has ended because its weights hold NaN
     sized_by_steps = False  # whether the module has asked for the fit's number of steps while it was being set up
+    round = Round()  # the batches that the ranks are at; more than one only under `global_batch_size`
     may_save = True  # False while `save_checkpoint` could only harm what the ranks have saved
     names_ckpt_path = False  # whether the user chose `ckpt_path`, rather than a search for the run
     logger_error: Exception | None = None  # the latest that a logger raised, which leaves the weights sound
@@ -123,7 +132,7 @@ class RunContext:
     def log_to(self, store: MetricStore | None) -> None:
         """Choose where `self.log` puts its values."""
         if store is not None:
-            store.distributed = self.strategy.world_size > 1
+            store.distributed, store.adds_widely = self.strategy.world_size > 1, self.options.keeps_bits
         self.reports.store = None if self.settings.barebones else store
 
     def write_row(self, row: dict[str, Any], step: int | None = None, default_step: int | None = None) -> None:

@@ -168,6 +168,12 @@ def _check_numbers(flags: dict[str, Any]) -> None:
         check_choice("gradient_clip_algorithm", flags["gradient_clip_algorithm"], ("norm", "value"))
     check_choice("deterministic", flags["deterministic"], (None, True, False, "warn"))
     check_compile(flags["compile"])
+    _check_count("global_batch_size", flags["global_batch_size"], 1, optional=True)
+    if flags["global_batch_size"] is not None and flags["accumulate_grad_batches"] != 1:
+        raise MisconfigurationException(
+            f"global_batch_size={flags['global_batch_size']} says how many batches make an update. Leave"
+            f" accumulate_grad_batches={flags['accumulate_grad_batches']} out."
+        )
     for name in ("weighted_loss", "validate_at_end"):
         check_choice(name, flags[name], (True, False))
     check_choice("shard_iterables", flags["shard_iterables"], (None, True, False))

@@ -80,6 +80,7 @@ class TrainerProperties:
         validate_loop, test_loop = _LoopSlot(TrainerFn.VALIDATING), _LoopSlot(TrainerFn.TESTING)
         predict_loop = _LoopSlot(TrainerFn.PREDICTING)
 
+    global_batch_size = view_of("_context.options.global_batch_size", "The rows that an update covers, if that is set.")
     micro_batch_size = view_of("_context.micro_batch_size", "The rows in a part of a batch; None if it is not split.")
     dialect: Dialect = view_of("_context.dialect", "Which version of Lightning this Trainer behaves as.", writable=True)
     progress: Progress = view_of("_context.progress", "The counters of the fit.", writable=True)

@@ -244,6 +244,12 @@ def _set_up(
     strategy.setup(trainer)
     if context.options.activation_checkpointing and stage is TrainerFn.FITTING:
         stack.enter_context(recomputing(module, context.options.activation_checkpointing))
+    if context.options.global_batch_size is not None and stage is TrainerFn.FITTING:
+        from fulmen.trainer.global_batch import checks, same_bits
+
+        checks.check_module(context)
+        if context.options.keeps_bits:
+            stack.enter_context(same_bits.one_thread())
     if request.compiler is not None or context.options.compile is not False:
         from fulmen.trainer.compiling.compiler import compiling  # it imports torch's compiler, which is slow
 

@@ -134,6 +134,7 @@ class Trainer(TrainerProperties, TrainerServices, Members19, OlderMembers, Priva
         shard_iterables: bool | None = None,
         validate_at_end: bool = False,
         on_nonfinite: Literal["end", "warn", "skip", "stop"] = "end",
+        global_batch_size: int | None = None,
         run_name: str | None = None,
     ) -> None:
         flags = resolve_flags({name: value for name, value in locals().items() if name != "self"})
@@ -150,6 +151,8 @@ class Trainer(TrainerProperties, TrainerServices, Members19, OlderMembers, Priva
             shard_iterables=shard_iterables,
             validate_at_end=validate_at_end,
             on_nonfinite=on_nonfinite,
+            global_batch_size=global_batch_size,
+            deterministic=bool(deterministic),
             run_name=check_name(run_name),
             validation_seconds=flags["validation_seconds"],
         )

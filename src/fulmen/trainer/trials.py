@@ -25,7 +25,7 @@ from fulmen.trainer.context import RunContext
 from fulmen.trainer.insight.monitor import Monitor
 from fulmen.trainer.loops.sources import wants_iterator
 from fulmen.trainer.loops.switches import Switches
-from fulmen.trainer.loops.training_data import TrainingData
+from fulmen.trainer.loops.training_data import training_data_for
 from fulmen.trainer.progress import BATCH, EPOCH_START, Progress
 from fulmen.trainer.states import RunningStage
 from fulmen.trainer.step.transfer import transfer_batch
@@ -143,7 +143,7 @@ def _train(trainer: Trainer, real: Any, steps: int) -> None:
         monitor=Monitor(real.context, ends_dead_fit=False),
         max_steps=trainer.global_step + steps,
     )
-    data, switches = TrainingData(real.context, real.data.source), Switches(real.context)
+    data, switches = training_data_for(real.context, real.data.source), Switches(real.context)
     loop = _copy_of(real, epoch_loop=epoch_loop, data=data, switches=switches, resuming=None)
     loop.running_loss, loop._tell_why_done = copy.deepcopy(real.running_loss), lambda: None
     if loop.max_epochs is not None and 0 <= loop.max_epochs <= trainer.current_epoch:

@@ -415,4 +415,4 @@ class SingleDeviceStrategy(Strategy):
         self._root_device = torch.device(device)
 
     # Each batch reads this, and an `attrgetter` is quicker than a function of ours.
-    root_device: torch.device = property(attrgetter("_root_device"), doc="The device of this process.")  # type: ignore[assignment]
+    root_device: Any = property(attrgetter("_root_device"), doc="The device of this process.")

@@ -219,7 +219,8 @@ class Generators(Part):
         return {"random": self._snapshot().random}
 
     def load_state_dict(self, state: Position) -> None:
-        if self.context.strategy.global_rank < len(self.moment.ranks):  # a new rank must not repeat another's draws
+        # A new rank must not repeat another's draws, unless each batch has a seed of its own.
+        if self.context.strategy.global_rank < len(self.moment.ranks) or self.context.options.global_batch_size:
             set_rng_state(state["random"])
 
 

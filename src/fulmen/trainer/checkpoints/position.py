@@ -24,7 +24,8 @@ def capture(fit_loop: FitLoop, stopping: bool = False) -> Position:
     waiting = None if stopping else context.waiting_listeners()
     redoes_step = progress.phase == STEP
     if redoes_step:
-        progress.batch, progress.total_batches = progress.batch - 1, progress.total_batches - 1
+        width = context.round.width
+        progress.batch, progress.total_batches = progress.batch - width, progress.total_batches - width
         progress.phase, progress.is_last_batch = BATCH, False
     hooks_need_batch = progress.phase == BATCH_END and any(map(may_use_batch, waiting or ()))
     epoch_is_trained = progress.phase == EPOCH_END or (progress.phase != EPOCH_START and progress.is_last_batch)

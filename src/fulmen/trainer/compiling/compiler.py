@@ -79,7 +79,7 @@ class Compiler:
         """`check_inputs` is shown the tensors of each new graph, and may raise."""
         if not self.is_whole_step:
             return torch.compile(function, **self.options) if self.given is None else self.given(function)
-        options = dict(self.options) | ({"dynamic": False} if self.shapes_are_fixed else {})
+        options: dict[str, Any] = dict(self.options) | ({"dynamic": False} if self.shapes_are_fixed else {})
         chosen = (options.pop("backend", "inductor"), options.pop("mode", None), options.pop("options", None))
         backend = dynamo.backend_for(*chosen)
 

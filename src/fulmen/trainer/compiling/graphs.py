@@ -25,7 +25,7 @@ def forward_and_backward(
     with torch.autocast(device_type, enabled=False):
         found = torch.autograd.grad(loss, parameters, allow_unused=True)
     # Autograd may give two parameters one tensor, or a view of one number. Each needs its own, to be added to.
-    gradients = [
+    gradients: Gradients = [
         None if it is None else torch.empty_like(of).copy_(it) for it, of in zip(found, parameters, strict=True)
     ]
     return _detached(outputs), gradients

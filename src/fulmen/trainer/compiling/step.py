@@ -108,7 +108,7 @@ class CompiledStep(Around):
         return None if self.inner.adapt_output is None else "the hooks of Lightning 1.x"
 
     def _obstacle_to_update(self, work: Work) -> str | None:
-        return "accumulation" if work.size > 1 else self.wrapped_by or self._update_obstacle
+        return self.wrapped_by or ("accumulation" if work.size > 1 else self._update_obstacle)
 
     def _run_graph(self, compiler: Compiler, work: Work, is_whole: bool) -> tuple[Outputs, graphs.Gradients] | None:
         """None if no graph can be made. Nothing has run then, since that shows while the step is traced."""

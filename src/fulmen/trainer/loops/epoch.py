@@ -81,7 +81,8 @@ class TrainingEpochLoop(Loop):
     def on_run_start(self, data_fetcher: ResumableFeed) -> None:
         """Runs before the epoch's first batch."""
         self._read_signature(data_fetcher)
-        self._agreement = TrainingAgreement.if_needed(self.context, data_fetcher) if self.fetches_batches else None
+        data = self.trainer.fit_loop.data
+        self._agreement = data.agreement(data_fetcher) if self.fetches_batches else None
         self.store.planned_samples = data_fetcher.sample_counter()
 
     def _read_signature(self, feed: ResumableFeed) -> None:
@@ -108,8 +109,9 @@ class TrainingEpochLoop(Loop):
                     monitor.waited += perf_counter() - asked_at
             last = data_fetcher.done if self._agreement is None else self._agreement.ended
             source = batch = transfer_batch(context, batch, 0)
-        batch_idx = progress.batch
-        progress.batch, progress.total_batches = batch_idx + 1, progress.total_batches + 1
+        width, behind = context.round.width, context.round.behind
+        progress.batch, progress.total_batches = progress.batch + width, progress.total_batches + width
+        batch_idx = progress.batch - 1 - behind
         progress.phase = STEP
         progress.is_last_batch = last = last or progress.batch >= self.trainer.fit_loop.max_batches
         self.store.begin_batch(batch)
@@ -125,7 +127,7 @@ class TrainingEpochLoop(Loop):
             if hooks.module.training_step != self._step_method:  # it has been patched
                 self._read_signature(data_fetcher)
             outputs = train_step.train((source, batch_idx) if self._takes_batch_idx else (source,))
-        if context.is_filler_step and self._agreement is not None:
+        if self._agreement is not None:
             self._agreement.end_step()
         monitor.note_batch(step, outputs)
         if iterator is not None:
@@ -150,7 +152,9 @@ class TrainingEpochLoop(Loop):
             sync_step(store, context.strategy)
         self.outputs = outputs
         iterator = self._iterator
-        shown_idx = progress.batch - 1 if iterator is None or iterator.bare else iterator.batch_idx
+        shown_idx = (
+            progress.batch - 1 - context.round.behind if iterator is None or iterator.bare else iterator.batch_idx
+        )
         order = self._savers_last() if self._savers_wait else None
         context.hooks.notify("on_train_batch_end", outputs, batch, shown_idx, order=order)
         self.outputs = None
@@ -236,9 +240,10 @@ class TrainingEpochLoop(Loop):
         elif interval == math.inf or (progress.is_last_batch and self._iterator is not None):
             due = progress.is_last_batch
         elif trainer.check_val_every_n_epoch is None:
-            due = progress.total_batches % interval == 0
+            due = self.train_step.window.reaches(progress.total_batches, interval)
         else:
-            due = progress.batch % interval == 0 or (progress.is_last_batch and self._validates_at_epoch_end())
+            due = self.train_step.window.reaches(progress.batch, interval)
+            due = due or (progress.is_last_batch and self._validates_at_epoch_end())
         return due and self._should_check_val_epoch()
 
     def _validates_at_epoch_end(self) -> bool:
@@ -285,6 +290,8 @@ class TrainingEpochLoop(Loop):
 
     def _skip_rest_of_epoch(self) -> None:
         """`on_train_batch_start` has returned -1."""
+        if self._agreement is not None:
+            self._agreement.end_step()
         self.train_step.window.locate()
         if self.context.dialect.skipped_epoch_steps_schedulers:
             self.train_step.step_schedulers("step", plateau=False)

@@ -225,6 +225,10 @@ class InferenceLoop(Loop):
     def _batches(self, feed: Feed) -> Iterator[Any]:
         trainer, strategy = self.trainer, self.context.strategy
         batches = without_repeats(self.context, feed, self._collects_by_rank)
+        if self.context.options.keeps_bits and trainer.state.fn == "fit":
+            from fulmen.trainer.global_batch.same_bits import each_with_its_seed
+
+            batches = each_with_its_seed(self.context, batches)
         if strategy.world_size == 1:
             yield from batches
             return

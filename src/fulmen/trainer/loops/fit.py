@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from fulmen.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint
 from fulmen.core.schedules import cover_new_groups
+from fulmen.data.rounds import Round
 from fulmen.metrics.isolation import TRAINING, note_stage
 from fulmen.metrics.objects import metric_objects
 from fulmen.metrics.reports import Reports
@@ -22,7 +23,7 @@ from fulmen.trainer.loops import last_step
 from fulmen.trainer.loops.base import Loop, built_like, view_of
 from fulmen.trainer.loops.epoch import TrainingEpochLoop
 from fulmen.trainer.loops.switches import Switches
-from fulmen.trainer.loops.training_data import TrainingData
+from fulmen.trainer.loops.training_data import training_data_for
 from fulmen.trainer.progress import BATCH, EPOCH_END, EPOCH_START, ProgressView
 from fulmen.trainer.states import RunningStage
 from fulmen.trainer.step.intervals import settle_intervals
@@ -58,7 +59,7 @@ class FitLoop(Loop):
         is_new = getattr(self, "trainer", None) is not trainer or "data" not in vars(self)
         super().attach(trainer)
         if is_new:
-            self.data, self.switches = TrainingData(self.context), Switches(self.context)
+            self.data, self.switches = training_data_for(self.context), Switches(self.context)
         self.epoch_loop.attach(trainer)
 
     def run(self) -> None:
@@ -228,6 +229,7 @@ class FitLoop(Loop):
 
     def teardown(self) -> None:
         self.data.close()
+        self.context.round = Round()
         self.resuming, self.is_training = None, False
         self.epoch_loop.teardown()
 

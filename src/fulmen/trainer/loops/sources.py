@@ -15,7 +15,7 @@ from fulmen.data.combined import CombinedLoader
 from fulmen.data.feed import Feed
 from fulmen.data.overfitting import with_fixed_batches, without_shuffling
 from fulmen.data.repeats import Watch
-from fulmen.data.samplers import count_batches, distribute, index_sampler, is_map_loader
+from fulmen.data.samplers import count_batches, distribute, index_sampler, is_map_loader, with_whole_batches
 from fulmen.data.sizes import sized_len
 from fulmen.data.splits import check_same_split
 from fulmen.data.stream_shares import share_stream
@@ -103,6 +103,10 @@ class DataSource:
         if options.shard_iterables:
             ranks = strategy.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
             loader = share_stream(loader, ranks["rank"], ranks["num_replicas"])
+        if stage == "train" and options.global_batch_size is not None:
+            return loader  # its batches are dealt out whole
+        if stage == "val" and options.keeps_bits and (dealt := with_whole_batches(loader, kwargs)) is not None:
+            return dealt
         if stage == "train":
             mode = "train"
         elif cycles and is_map_loader(loader) and (sized_len(loader.dataset) or math.inf) < strategy.data_group.size:

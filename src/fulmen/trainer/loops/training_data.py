@@ -12,7 +12,7 @@ from fulmen.data.feed import Item, ResumableFeed
 from fulmen.data.sizes import sized_len
 from fulmen.data.stream import carried_over
 from fulmen.trainer.context import RunContext
-from fulmen.trainer.loops.alignment import common_length
+from fulmen.trainer.loops.alignment import TrainingAgreement, common_length
 from fulmen.trainer.loops.sources import STREAM_CHOICES, DataSource, LoadedAt, wants_iterator, watch_for_repeats
 from fulmen.trainer.profiling import time_fetches
 from fulmen.trainer.step.side_stream import SideStreamCopy
@@ -116,6 +116,10 @@ class TrainingData:
             why = "Check its data set. To fit without training, set limit_train_batches=0."
         raise MisconfigurationException(f"A training loader is empty: it has no batch for epoch {epoch}. {why}")
 
+    def agreement(self, feed: ResumableFeed) -> Any:
+        """What keeps the ranks in step for an epoch, if the data needs anything."""
+        return TrainingAgreement.if_needed(self.context, feed)
+
     def close(self) -> None:
         if self.feed is not None:
             self.feed.close()
@@ -178,6 +182,8 @@ class TrainingData:
         feed, strategy = self.feed, self.context.strategy
         assert feed is not None
         state = ranks[strategy.global_rank % len(ranks)]
+        if "dealt" in state:
+            return None, refuse_other_dealing(mid_epoch)
         self.loaded_at, self.pass_is_fresh = state["loaded_at"], state["pass_is_fresh"]
         feed.keeps_marks = self._may_refetch()
         within_pass = mid_epoch or self.pass_is_fresh
@@ -198,3 +204,21 @@ class TrainingData:
         self.feed.skip_to(batch, begun=self.pass_is_fresh)
         self.pass_is_fresh = False
         return self.feed.done
+
+
+def refuse_other_dealing(mid_epoch: bool) -> list[str]:
+    """`global_batch_size` has been turned on or off since the checkpoint. Returns that as a reason, between epochs."""
+    if mid_epoch:
+        raise MisconfigurationException(
+            "global_batch_size cannot be turned on or off in the middle of an epoch, since it changes the order of the"
+            " data. Resume from the end of an epoch, or set it as the saved run had it."
+        )
+    return ["global_batch_size was turned on or off"]
+
+
+def training_data_for(context: RunContext, source: DataSource | None = None) -> TrainingData:
+    if context.options.global_batch_size is None:
+        return TrainingData(context, source)
+    from fulmen.trainer.global_batch.data import DealtData
+
+    return DealtData(context, source)

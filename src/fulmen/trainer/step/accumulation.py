@@ -27,8 +27,15 @@ class Accumulation:
         """Place the current batch. The result holds for that batch, even if a hook changes the size meanwhile."""
         progress = self.context.progress
         self.size = size = self.context.settings.accumulate_grad_batches
-        self.begins = (progress.batch - 1) % size == 0
+        self.begins = (progress.batch - self.context.round.width) % size == 0
         self.ends = progress.is_last_batch or progress.batch % size == 0
+
+    def reaches(self, count: int, interval: int) -> bool:
+        """Whether a count of batches has come to a multiple. With `global_batch_size`, only at a window's end."""
+        if self.context.options.global_batch_size is None:
+            return count % interval == 0
+        batches = (self.context.progress.batch - 1) % self.size + 1
+        return self.ends and count // interval > (count - batches) // interval
 
     def is_full(self, progress: Progress | None = None) -> bool:
         """Whether the epoch's batches so far make whole windows."""

@@ -25,7 +25,11 @@ def assemble(context: RunContext, adapt_output: Callable[[Any], Any] | None = No
     if compiles_whole_step(options.compile):
         from fulmen.trainer.compiling.step import CompiledStep
 
-        wrappers = {"micro_batch_size": options.micro_batch_size, "on_nonfinite": options.guards_updates}
+        wrappers = {
+            "global_batch_size": options.global_batch_size,
+            "micro_batch_size": options.micro_batch_size,
+            "on_nonfinite": options.guards_updates,
+        }
         run_pass = compiled = CompiledStep(context, plain, next((it for it in wrappers if wrappers[it]), None))
         stages[-1] = compiled.clip
     if options.weighted_loss:
@@ -33,6 +37,10 @@ def assemble(context: RunContext, adapt_output: Callable[[Any], Any] | None = No
         stages.insert(1, weights.normalise)
     if options.micro_batch_size is not None:
         run_pass = MicroBatches(context, run_pass, weights)
+    if options.global_batch_size is not None:
+        from fulmen.trainer.global_batch.step import ExactGlobalBatch, GlobalBatch
+
+        run_pass = (ExactGlobalBatch if options.keeps_bits else GlobalBatch)(context, run_pass)
     if options.guards_updates:
         run_pass = guard = Guard(context, run_pass)
         stages.insert(0, guard.check)

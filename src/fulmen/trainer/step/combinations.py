@@ -9,11 +9,13 @@ from fulmen.trainer.context import RunContext
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.overrides import positional_names
 
+_FOR_ONE_OPTIMIZER = ("weighted_loss", "micro_batch_size", "global_batch_size")
+
 
 def check_combinations(context: RunContext) -> None:
     options = context.options
-    for name, value in (("weighted_loss", options.weighted_loss), ("micro_batch_size", options.micro_batch_size)):
-        if value and (obstacle := next(_obstacles(context, name, value), None)):
+    for name in _FOR_ONE_OPTIMIZER:
+        if (value := getattr(options, name)) and (obstacle := next(_obstacles(context, name, value), None)):
             raise MisconfigurationException(f"{name}={value!r} does not work with {obstacle}.")
     strategy = context.strategy
     if options.guards_updates and (strategy.holds_gradients or strategy.root_device.type == "xla"):
@@ -26,11 +28,11 @@ def check_combinations(context: RunContext) -> None:
 
 
 def check_optimizer_count(context: RunContext, count: int) -> None:
-    if count > 1 and (context.options.weighted_loss or context.options.micro_batch_size is not None):
-        raise MisconfigurationException(
-            f"weighted_loss and micro_batch_size work with one optimizer, and there are {count}."
-            " Use one with several parameter groups."
-        )
+    for name in _FOR_ONE_OPTIMIZER if count > 1 else ():
+        if getattr(context.options, name):
+            raise MisconfigurationException(
+                f"{name} works with one optimizer, and there are {count}. Use one with several parameter groups."
+            )
 
 
 def changed_features(context: RunContext, ranks: list[dict[str, Any]]) -> list[str]:
@@ -53,7 +55,7 @@ def _obstacles(context: RunContext, name: str, value: object) -> Iterator[str]:
     owns_gradients = strategy.handles_gradient_accumulation or strategy.holds_gradients
     if owns_gradients or getattr(strategy, "strategy_name", None) == "dp":
         yield f"{kind}, which puts the gradients together by itself. Use strategy='ddp' or 'fsdp'"
-    if name == "micro_batch_size" and "dataloader_iter" in positional_names(module.training_step):
+    if name != "weighted_loss" and "dataloader_iter" in positional_names(module.training_step):
         yield "a `training_step` that fetches from `dataloader_iter`. Let it take a batch"
     if value == "auto" and strategy.communicates_in_forward:
         yield (

@@ -96,7 +96,7 @@ class MicroBatches(Around):
                     self._run_filler(work._replace(arguments=(parts[0], *position), begins=False, share=0))
                     continue
                 logged.begin_part(part)
-                begins, share = work.begins and not index, rows[index] / sum(rows)
+                begins, share = work.begins and not index, work.share * rows[index] / sum(rows)
                 outputs = self.inner.run(work._replace(arguments=(part, *position), begins=begins, share=share))
             outputs = recursive_detach(outputs)
             is_weighted = self.weights is not None and "loss" in outputs

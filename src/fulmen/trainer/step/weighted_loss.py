@@ -58,7 +58,8 @@ class WeightedLoss(Around):
             self.unit = strategy.reduce_scalars(weight.clamp(min=1), "mean").log2().ceil().exp2()
         factor = weight / self.unit
         before = 0 if work.begins or self.total is None else self.total
-        self.total = before + factor.to(_widest(factor)) / work.size
+        ranks = strategy.world_size if self.context.options.keeps_bits else 1  # whose gradients are added, not averaged
+        self.total = before + factor.to(_widest(factor)) * ranks / work.size
         if loss is None:
             return None
         factor = factor.to(loss.device)
@@ -86,7 +87,7 @@ class WeightedLoss(Around):
     def load_state_dict(self, ranks: list[dict[str, Any]]) -> list[str]:
         """On another number of ranks, totals are averaged as gradients are."""
         strategy, own = self.context.strategy, ranks[self.context.strategy.global_rank % len(ranks)]
-        if own["gradients"] and own.get("loss_weights") is not None:
+        if (own["gradients"] or own.get("global_batch")) and own.get("loss_weights") is not None:
             mine = [it["loss_weights"] for it in ([own] if len(ranks) == strategy.world_size else ranks)]
             totals, unit = [it["total"] for it in mine if it["total"] is not None], mine[0]["unit"]
             self.total = torch.stack(totals).mean().to(strategy.root_device) if totals else None
