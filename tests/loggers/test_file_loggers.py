@@ -201,3 +201,23 @@ def test_dummy_logger_accepts_anything():
 def test_merge_dicts():
     dicts = [{"a": 1, "d": {"x": 1}}, {"a": 3, "d": {"x": 5}, "b": 2}]
     assert merge_dicts(dicts, {"d": {"x": max}}) == {"a": 2, "d": {"x": 5}, "b": 2}
+
+
+def test_columns_that_keep_coming_are_readable_at_once_and_cost_few_rewrites():
+    def rows():
+        with open(path, newline="") as file:
+            return [{name: cell for name, cell in row.items() if cell} for row in csv.DictReader(file)]
+
+    logger, expected, replacements, inode = CSVLogger(f"file://{os.getcwd()}", name="", version=0), [], 0, None
+    path = "version_0/metrics.csv"
+    for step in range(200):
+        logger.log_metrics({f"class {step}, val": step}, step)
+        logger.save()
+        expected.append({f"class {step}, val": str(step), "step": str(step)})
+        replacements, inode = replacements + (os.stat(path).st_ino != inode), os.stat(path).st_ino
+        assert step % 37 or rows() == expected
+    logger.finalize("success")
+    with open(path, newline="") as file:
+        header, *lines = csv.reader(file)
+    assert rows() == expected and header == sorted(header) and {len(line) for line in lines} == {201}
+    assert replacements < 20
