@@ -104,6 +104,16 @@ def test_mlflow(store, tmp_path):
     assert sorted((it.step, it.value) for it in history) == [(0, 0), (1, 1), (2, 2), (9, 9)]
 
 
+def test_mlflow_keeps_a_parameters_first_value_and_tags_a_later_one(tmp_path):
+    os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
+    logger, tokenizers = MLFlowLogger("tests", save_dir=str(tmp_path / "runs")), [object(), object()]
+    for epochs, tokenizer in enumerate(tokenizers):
+        logger.log_hyperparams({"epochs": epochs, "tokenizer": tokenizer})
+    data = logger.experiment.get_run(logger.run_id).data
+    assert data.params == {"epochs": "0", "tokenizer": "<object object>"}
+    assert {name: it for name, it in data.tags.items() if name.startswith("changed/")} == {"changed/epochs": "1"}
+
+
 def test_comet():
     private = dict.fromkeys(("log_env_details", "log_code", "log_git_metadata", "log_git_patch"), False)
     logger = CometLogger(project="tests", online=False, save_dir="comet", auto_output_logging=False, **private)

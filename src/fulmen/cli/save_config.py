@@ -9,6 +9,7 @@ from fulmen.cli.parser import LightningArgumentParser, keeping_nulls
 from fulmen.core.callback import Callback
 from fulmen.core.module import LightningModule
 from fulmen.storage import files
+from fulmen.storage.secrets import mask_settings, mask_text
 from fulmen.trainer.runs import jobs
 from fulmen.trainer.trainer import Trainer
 
@@ -72,7 +73,7 @@ class SaveConfigCallback(Callback):
         for key, default in _OUR_OWN_FLAGS.items():  # without them, Lightning can read the file too
             if key in config and config[key] == default:
                 del config[key]
-        return self.parser.dump(config, **keeping_nulls()).encode()  # type: ignore[arg-type]
+        return mask_text(self.parser.dump(config, **keeping_nulls())).encode()  # type: ignore[arg-type]
 
     def _belongs_to_another_run(self, path: str) -> bool:
         if self.overwrite or not files.exists(path):
@@ -84,12 +85,12 @@ class SaveConfigCallback(Callback):
     def _write(self, path: str) -> None:
         if self.multifile:
             files.makedirs(os.path.dirname(path))
-            self.parser.save(self.config, path, overwrite=True, multifile=True, **keeping_nulls())  # type: ignore[arg-type]
+            self.parser.save(mask_settings(self.config), path, overwrite=True, multifile=True, **keeping_nulls())  # type: ignore[arg-type]
         else:
             with files.atomic_write(path) as file:
                 file.write(self._text())
 
 
-def _settings(config: bytes) -> list[bytes]:
+def _settings(config: bytes) -> list[str]:
     """A config's lines, without those that change when the same run is resumed."""
-    return [line for line in config.splitlines() if not line.startswith((b"#", b"ckpt_path:"))]
+    return [line for line in mask_text(config.decode()).splitlines() if not line.startswith(("#", "ckpt_path:"))]

@@ -25,6 +25,20 @@ def _passes_lightning_loggers(record: logging.LogRecord) -> bool:
     return all(record.levelno >= getattr(known.get(name), "level", 0) for name in _LIGHTNING_LOGGERS)
 
 
+def _without_tokens(text: Any) -> Any:
+    """Our messages name paths, and a URL may hold a password or a signature."""
+    if not isinstance(text, str) or "://" not in text:
+        return text
+    from fulmen.storage.secrets import mask_tokens
+
+    return mask_tokens(text)
+
+
+def _masks_record(record: logging.LogRecord) -> bool:
+    record.msg = _without_tokens(record.msg)
+    return True
+
+
 class _FallbackHandler(logging.Handler):
     """Serves the handlers put on Lightning's loggers, and stderr unless the program has set up the root logger."""
 
@@ -41,6 +55,7 @@ log = logging.getLogger("fulmen")
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
 log.addFilter(_passes_lightning_loggers)
+log.addFilter(_masks_record)
 log.addHandler(_FallbackHandler())
 
 _replica = threading.local()
@@ -92,7 +107,7 @@ def warn(message: str | Warning, category: type[Warning] = UserWarning) -> None:
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    warnings.warn(_without_tokens(message), category, stacklevel=level)
 
 
 @rank_zero_only
