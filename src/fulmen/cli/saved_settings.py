@@ -1,6 +1,10 @@
 """Which of the model's settings come from the checkpoint that `--ckpt_path` names, and which from the user."""
 
+import contextlib
+import itertools
+import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 Key = tuple[str, ...]
@@ -29,7 +33,20 @@ def typed_keys(args: Any) -> set[Key]:
     """The model's settings among a command's words, or in a config that a program passed in their place."""
     if not isinstance(args, (list, tuple)):
         return _of_model(_keys_in(args.as_dict() if hasattr(args, "as_dict") else args))
-    return _of_model(_key(word[2:].partition("=")[0]) for word in map(str, args) if word.startswith("--"))
+    words = [part for word in map(str, args) for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    keys = [_key(word[2:]) for word in words if word.startswith("--")]
+    for option, value in itertools.pairwise(words):
+        keys += _keys_in(_parsed(value), ("model",)) if option == "--model" else ()
+    return _of_model(iter(keys))
+
+
+def _parsed(value: str) -> Any:
+    """What `--model` was given: settings, in a file or not, or the name of a class."""
+    import yaml
+
+    with contextlib.suppress(OSError, ValueError, yaml.YAMLError):  # the parser will report those
+        return yaml.safe_load(Path(value).read_bytes() if os.path.isfile(value) else value)
+    return None
 
 
 def keys_in_files(paths: Any) -> set[Key]:

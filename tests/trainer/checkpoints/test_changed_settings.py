@@ -124,4 +124,5 @@ def test_the_cli_keeps_what_was_typed_or_edited_and_takes_the_rest_from_the_chec
 
     path = path_of(cli("fit", "--model.weight_decay=0.5", lr=0.3, weight_decay=0.2).trainer)
     assert settings("test", "--model.lr=0.1", weight_decay=0.2) == (0.1, 0.5)
+    assert settings("test", '--model={"lr": 0.1}') == (0.1, 0.5)
     assert settings("fit", "--trainer.max_epochs=2", lr=0.01, weight_decay=0.2) == (0.01, 0.5)

@@ -25,7 +25,7 @@ from fulmen.trainer.runs import turns
 slow = pytest.mark.slow
 WARN = send(signal.SIGUSR1)
 if sys.version_info < (3, 14):  # from then on, an annotation is evaluated only if somebody asks for it
-    Unimported = int
+    Unimported = str
 
 
 def first_step(crash_at=None, **arguments):
@@ -127,6 +127,14 @@ def test_best_is_found_by_a_new_trainer(keeps_record):
         L.Trainer(logger=CSVLogger("logs"), callbacks=saver(), **QUIET).test(Scored(0.5), loader(), ckpt_path="best")
 
 
+def test_a_trainer_that_has_fitted_takes_no_other_runs_best():
+    first_step()
+    trainer = L.Trainer(max_epochs=1, logger=CSVLogger("logs"), callbacks=[ModelCheckpoint(save_top_k=0)], **QUIET)
+    trainer.fit(model := Model(), loader())
+    with pytest.raises(ValueError, match="none was saved"):
+        trainer.test(model, loader(), ckpt_path="best")
+
+
 def test_loggers_that_ask_together_get_a_version_each_and_leave_no_claim():
     first, second = CSVLogger("logs"), CSVLogger("logs")
     assert (first.version, second.version) == (0, 1)
@@ -159,7 +167,7 @@ def test_an_argument_that_is_only_kept_tells_runs_apart():
             self.hparams.pop("width")
             self._width = width
 
-    assert [first_step(5, model=lambda width=width: Wide(width)) for width in (1, 2, 1)] == [0, 0, 4]
+    assert [first_step(5, model=lambda width=width: Wide(width)) for width in ("thin", "wide", "thin")] == [0, 0, 4]
 
 
 @slow

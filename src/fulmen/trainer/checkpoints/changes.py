@@ -27,7 +27,9 @@ if TYPE_CHECKING:
 Settings = dict[str, Any]
 
 _LENGTHS = ("T_max", "total_steps", "total_iters")  # which no scheduler of torch's changes by itself
-_FOLLOW_FROM_OTHERS = ("_last_lr", "base_lrs", "_schedule_phases")  # not worth a word to the user
+# Some programs build a scheduler at the step from which they resume. That is no change of its settings.
+_LEFT_OUT = ABOUT_THE_JOB | {"last_epoch", "_step_count", "_last_lr", "T_cur"}
+_FOLLOW_FROM_OTHERS = ("base_lrs", "_schedule_phases")  # not worth a word to the user
 
 
 def _schedulers_of(trainer: Trainer, optimizer: Optimizer) -> dict[int, Any]:
@@ -44,7 +46,7 @@ def _options(group: Settings) -> Settings:
 
 def _comparable(settings: Settings) -> Settings:
     items = settings.items() if isinstance(settings, dict) else ()  # a scheduler of the user's may give anything
-    return {key: plain(value, 1) for key, value in items if isinstance(key, str) and key not in ABOUT_THE_JOB}
+    return {key: plain(value, 1) for key, value in items if isinstance(key, str) and key not in _LEFT_OUT}
 
 
 def first_settings(trainer: Trainer) -> list[Settings]:
@@ -126,6 +128,7 @@ class Changes:
         """Whether the rates follow from the number of steps alone."""
         kinds = all(isinstance(it, LRScheduler) and not isinstance(it, ReduceLROnPlateau) for it in schedulers.values())
         kinds = kinds and all({"last_epoch", "_schedulers"} & self.states[place].keys() for place in schedulers)
+        kinds = kinds and not any(self.trainer.lr_scheduler_configs[place].reduce_on_plateau for place in schedulers)
         has_own_step = is_overridden("lr_scheduler_step", self.trainer.lightning_module)
         return kinds and not has_own_step and len(groups) == len(optimizer.param_groups)
 

@@ -63,6 +63,9 @@ class CurrentRun:
         self._clear_leftovers(record.attempts[: -1 if record.current_status() == run_records.RUNNING else None])
         process = {"host": processes.host(), "pid": os.getpid(), "birth": processes.birth(os.getpid())}
         process["has_lock"] = files.is_local(record.home) and processes.hold(record.lock_path)
+        if not process["has_lock"] and files.is_local(record.home) and processes.is_held(record.lock_path):
+            self._keeps_record = False
+            raise RuntimeError(f"Another process has just resumed run {record.id}. Give each job its own `run_name`.")
         start = {"time": time.time(), "step": trainer.global_step, "log_dir": logs, "changed": changed}
         record.attempts.append(process | start)
         record.identity, record.status, record.error = dataclasses.asdict(self.identity), run_records.RUNNING, ""

@@ -29,7 +29,7 @@ def differences(mine: Identity, theirs: Identity) -> list[Difference]:
     passed_over = set(map(short_name, dropped)) if _now_asks(mine, theirs) else set()
     found = [
         *_of_model(mine, theirs, bool(changed)),
-        *_of_settings(mine, theirs, passed_over),
+        *_of_settings(mine, theirs, passed_over, bool(changed)),
         *_of_inputs(mine, theirs, bool(changed)),
         *of_optimizers(mine, theirs),
         *_of_flags(mine, theirs),
@@ -76,7 +76,10 @@ def _of_model(mine: Identity, theirs: Identity, has_other_command: bool) -> Iter
         yield Difference(Weight.DOUBT if is_opaque else Weight.OTHER, text, not is_opaque, may_be_drawn=True)
 
 
-def _of_settings(mine: Identity, theirs: Identity, passed_over: set[str]) -> Iterator[Difference]:
+def _of_settings(
+    mine: Identity, theirs: Identity, passed_over: set[str], has_other_command: bool
+) -> Iterator[Difference]:
+    is_repeated = not has_other_command and mine.program != theirs.program
     for name in sorted(mine.settings.keys() | theirs.settings.keys()):
         now, before, owner = mine.settings.get(name), theirs.settings.get(name), name.partition(".")[0]
         if now == before or not (theirs.words or owner == "hparams"):  # release 0.1 kept no others
@@ -86,9 +89,12 @@ def _of_settings(mine: Identity, theirs: Identity, passed_over: set[str]) -> Ite
             continue
         # One who resumes on other machines changes the batch size, and one who resumes may retune a callback.
         is_tuning = name.startswith("config.trainer.") or (short_name(name) == "batch_size" and owner != "hparams")
-        is_plain = None not in (now, before) and OPAQUE not in kinds and not is_tuning
+        # The same command may compute a number anew, such as the mean of a split that it draws.
+        is_computed = is_repeated and owner in ("module", "data") and kinds == {NUMBER}
+        is_plain = None not in (now, before) and OPAQUE not in kinds and not (is_tuning or is_computed)
         weight = Weight.OTHER if is_plain else Weight.DOUBT
-        yield Difference(weight, _about(name, mine, theirs), is_plain and owner == "hparams", NUMBER not in kinds)
+        may_be_drawn = is_computed or NUMBER not in kinds
+        yield Difference(weight, _about(name, mine, theirs), is_plain and owner == "hparams", may_be_drawn)
 
 
 def _about(name: str, mine: Identity, theirs: Identity) -> str:

@@ -19,7 +19,7 @@ from fulmen.metrics.objects import is_metric
 from fulmen.storage import old_runs
 from fulmen.storage.secrets import mask_settings
 from fulmen.trainer.runs import jobs
-from fulmen.trainer.runs.settings import checksum, command_digests, digests, plain
+from fulmen.trainer.runs.settings import checksum, command_digests, digests, flattened, plain
 from fulmen.utilities.overrides import signature_of
 from fulmen.utilities.seed import chosen_seed
 
@@ -145,7 +145,8 @@ def note_config(trainer: Trainer, config: dict[str, Any], defaults: dict[str, An
     }
     left_out = ("config", "ckpt_path", "restore", "weights_only", "seed_everything")
     rest = {name: value for name, value in config.items() if name not in left_out}
-    trainer._context.options.cli_settings = digests(plain(rest | {"trainer": flags}), "config.")
+    leaves = dict(flattened(rest | {"trainer": flags}))  # first, since a config is nested deeper than `plain` goes
+    trainer._context.options.cli_settings = digests(plain(leaves), "config.")
 
 
 def _chosen_version(trainer: Trainer) -> str:

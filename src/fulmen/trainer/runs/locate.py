@@ -81,8 +81,8 @@ def _decide(search: Search, identity: Identity, keyword: str | None) -> Choice:
         facts = [it for it in search.facts() if it.was_requeued or keyword != "hpc"]
         if trainer.state.fn == "fit" and keyword != "best":
             decision = rule.decide(identity, facts, asked=keyword is not None)
-        elif own := [it for it in facts if it.id == trainer.run_id and it.checkpoint]:
-            decision = rule.Decision(own[0])
+        elif own := [it for it in facts if it.id == trainer.run_id]:
+            decision = rule.Decision(own[0] if own[0].checkpoint else None)
         else:
             decision = rule.decide_to_evaluate(identity, facts, keyword or "last")
         if decision.run is None:
@@ -167,9 +167,11 @@ def _use_folders(trainer: Trainer, folders: list[str]) -> None:
 
 def _choose(trainer: Trainer, ckpt_path: Any, identity: Identity) -> Choice:
     fitting, fn = trainer.state.fn == "fit", getattr(trainer.state.fn, "value", "")
-    if ckpt_path is None and not (fitting and may_resume(None)):
+    is_trial = trainer.fast_dev_run or any(getattr(it, "_early_exit", False) for it in trainer.callbacks)  # the Tuner's
+    if ckpt_path is None and (is_trial or not (fitting and may_resume(None))):
         return Choice()
-    if ckpt_path == "best" and (trainer.fast_dev_run or getattr(trainer.checkpoint_callback, "best_model_path", True)):
+    has_fitted = trainer.fast_dev_run or trainer.run_id
+    if ckpt_path == "best" and (has_fitted or getattr(trainer.checkpoint_callback, "best_model_path", True)):
         return Choice([best_path(trainer)])
     if ckpt_path not in (None, "hpc", "last", "best"):
         return Choice([ckpt_path])

@@ -56,7 +56,7 @@ _NAMED_JOB = re.compile(r"(?<![a-z])(job|slurm)s?[-_./]?(id[-_.]?)?\d+", re.IGNO
 _HOLDS_SETTINGS = re.compile(r"Config|Cfg|Args|Arguments|Params|Settings")  # in the name of a class
 _OPTION = re.compile(r"(--[A-Za-z][\w.+-]{0,80}|-[A-Za-z]{1,2})(?:=(.*))?|[+~]*([A-Za-z][\w./]{0,80})=(.*)", re.DOTALL)
 _RESOLVER_CALL = re.compile(r"\$\{[^}]*:")
-_MOST_ITEMS, _MOST_LEVELS, _MOST_CHARACTERS = 200, 12, 200
+_MOST_ITEMS, _MOST_LEVELS, _MOST_CHARACTERS = 200, 6, 200
 _LARGEST_CHOSEN_NUMBER = 10**9  # larger ones are times
 
 
