@@ -1,4 +1,4 @@
-"""The parts of a fit that an exact resume brings back. `PARTS` lists them, and docs/resume.md their entries.
+"""The parts of a fit that an exact resume brings back. `PARTS` lists them, and docs/formats.md their entries.
 
 A position is one rank's state: each part's `state_dict` adds its own entries, and its `load_state_dict` reads them.
 """

@@ -1,4 +1,4 @@
-"""Where a fit is on one rank, in enough detail to go on bit for bit. docs/resume.md lists the keys."""
+"""Where a fit is on one rank, in enough detail to go on bit for bit. docs/formats.md lists the keys."""
 
 from __future__ import annotations
 
