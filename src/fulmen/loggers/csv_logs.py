@@ -133,4 +133,4 @@ class CSVLogger(FolderLogger):
             self._experiment.finish()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_flush_at": 0.0}
+        return {**self.__dict__, "_flush_at": 0.0, "_claim": None}
