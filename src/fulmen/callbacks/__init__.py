@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from fulmen.callbacks.on_exception_checkpoint import OnExceptionCheckpoint
     from fulmen.callbacks.prediction_writer import BasePredictionWriter
     from fulmen.callbacks.pruning import ModelPruning
+    from fulmen.callbacks.rollback import Rollback
     from fulmen.callbacks.spike import SpikeDetection
     from fulmen.callbacks.stochastic_weight_avg import StochasticWeightAveraging
     from fulmen.callbacks.throughput_monitor import ThroughputMonitor
@@ -47,6 +48,7 @@ __all__ = [
     "ProgressBar",
     "RichModelSummary",
     "RichProgressBar",
+    "Rollback",
     "SpikeDetection",
     "StochasticWeightAveraging",
     "TQDMProgressBar",
@@ -67,6 +69,7 @@ _HOMES = {
     "LearningRateMonitor": "lr_monitor",
     "ModelPruning": "pruning",
     "OnExceptionCheckpoint": "on_exception_checkpoint",
+    "Rollback": "rollback",
     "SpikeDetection": "spike",
     "StochasticWeightAveraging": "stochastic_weight_avg",
     "ThroughputMonitor": "throughput_monitor",

@@ -39,6 +39,7 @@ class CheckpointRanking(CheckpointFiles):
     _last_checkpoint_saved = ""
     _batches_saved = 0  # how many the fit had trained on at `_last_global_step_saved`
     _newest: tuple[str, int] | None = None  # the latest file other than "last", and its step
+    _batches_at: dict[str, int] = {}  # noqa: RUF012  # how many the fit had trained on at each file that it has saved
     _is_aside = False
     _promised: Mapping[str, Any] = {}  # the attributes as of the latest save that has begun
     _stored: Mapping[str, Any] = _promised  # and as of the latest whose file is there
@@ -193,6 +194,8 @@ class CheckpointRanking(CheckpointFiles):
         stamp = trainer.save_checkpoint(filepath, self.save_weights_only, **options)  # type: ignore[arg-type]
         self._written.pop(self._displaced, None)
         self._written[filepath] = stamp
+        self._batches_at = {path: it for path, it in self._batches_at.items() if path in self._written}
+        self._batches_at[filepath] = trainer.progress.total_batches
         self._note_outcome(trainer)
         for logger in trainer.loggers if trainer.is_global_zero else ():
             if reads_each_checkpoint(logger, self):

@@ -379,6 +379,29 @@ class ModelCheckpoint(CheckpointRanking, Checkpoint):
         write(path, self.save_weights_only or not self.save_last)
         return path
 
+    def forget_later_files(self, trainer: Trainer) -> list[str]:
+        """The fit has gone back. Returns the files of the steps that it has abandoned, which no longer count."""
+        wait_for_writes(trainer.strategy.checkpoint_io)
+        later = [path for path, batches in self._batches_at.items() if batches > trainer.progress.total_batches]
+        self._batches_at = {path: it for path, it in self._batches_at.items() if path not in later}
+        self.best_k_models = {path: score for path, score in self.best_k_models.items() if path not in later}
+        if self.best_model_path in later:
+            self.best_model_path, self.best_model_score = "", None
+        self.kth_best_model_path, self.kth_value = "", torch.tensor(self._worst)
+        self._rank()
+        self._unranked_path = "" if self._unranked_path in later else self._unranked_path
+        self._last_global_step_saved = self._step_checked = trainer.global_step
+        self._epoch_checked, self._defer_save_until_validation = trainer.current_epoch - 1, False
+        self._scored_at, self._newest = None if self._scored_at is None else -1, None
+        self._note_outcome(trainer)
+        return later
+
+    def remove_files(self, trainer: Trainer, paths: list[str]) -> None:
+        wait_for_writes(trainer.strategy.checkpoint_io)
+        for path in paths:
+            self._written.pop(path, None)
+            self._remove_checkpoint(trainer, path)
+
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         try:
             if self._promised is not self._stored or self._claimed:

@@ -143,6 +143,10 @@ class Hooks:
                 hook(*args) if listener is module else hook(trainer, module, *args)
         self.turn, self.current = (None, None), outer
 
+    def leave_all(self) -> None:
+        """The fit goes on elsewhere, after an exception has left the hooks that were running."""
+        self.current, self.turn, self.unfinished = None, (None, None), None
+
     def resume_with(self, labels: list[str] | None) -> None:
         """Have the next `notify` call only the listeners with these labels; with None, all."""
         self.unfinished = labels

@@ -88,6 +88,8 @@ class RunContext:
     diverged = False  # whether the latest fit has ended because its weights hold NaN
     sized_by_steps = False  # whether the module has asked for the fit's number of steps while it was being set up
     round = Round()  # the batches that the ranks are at; more than one only under `global_batch_size`
+    steered_by: Any = None  # the callback that may take this fit back, and leave batches out
+    leaves_out_next: Callable[[], bool] | None = None  # its answer, asked for before each batch
     may_save = True  # False while `save_checkpoint` could only harm what the ranks have saved
     names_ckpt_path = False  # whether the user chose `ckpt_path`, rather than a search for the run
     logger_error: Exception | None = None  # the latest that a logger raised, which leaves the weights sound

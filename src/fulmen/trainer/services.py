@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
 
+from fulmen.trainer.checkpoints import snapshots
 from fulmen.trainer.loops.base import view_of
+from fulmen.utilities.exceptions import MisconfigurationException
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -42,6 +45,22 @@ class TrainerServices:
 
     def _step_optimizer(self, optimizer: Any, closure: Any, **kwargs: Any) -> Any:
         return self._train_step.apply(optimizer, closure, **kwargs)
+
+    def _steer(self, callback: Any, leaves_out_next: Callable[[], bool]) -> None:
+        """Until the fit ends, ask this callback before each batch. It sees to values that are not finite."""
+        if self._context.strategy.holds_gradients:
+            raise MisconfigurationException(
+                f"{type(callback).__name__} does not work with {type(self._context.strategy).__name__}, whose state"
+                " cannot be put back during a fit. Use strategy='ddp' or 'fsdp'."
+            )
+        self._context.steered_by, self._context.leaves_out_next = callback, leaves_out_next
+
+    def _snapshot(self) -> dict[str, Any]:
+        """Between two batches, on all ranks."""
+        return snapshots.take(self._fit_loop.trainer)
+
+    def _go_back(self, snapshot: dict[str, Any], reason: dict[str, Any]) -> NoReturn:
+        raise snapshots.GoBack(snapshot, reason)
 
     def _evaluation_progress(self, stage: str) -> Progress:
         """The counters of "test", or of "validate", which within a fit are those of its validation."""

@@ -92,7 +92,8 @@ def trials(
 def _restoring_model(trainer: Trainer) -> Iterator[None]:
     module, schedulers = trainer.lightning_module, list(trainer.lr_scheduler_configs)
     # On the host, so that the copy takes none of the memory that a trial measures.
-    saved = _host_copy(saving.dump(trainer, False))
+    with trainer.strategy.keeping_shards():
+        saved = _host_copy(saving.dump(trainer, False))
     lazy = {name: it for name, it in module.named_modules() if getattr(it, "has_uninitialized_params", bool)()}
 
     def save_first_weights(name: str, layer: Any, _: Any) -> None:

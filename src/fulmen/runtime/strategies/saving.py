@@ -1,8 +1,9 @@
 """How a strategy gets and restores the state of modules and optimizers, and writes and reads checkpoints."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch.nn import Module
@@ -18,6 +19,7 @@ from fulmen.utilities.types import PathLike
 class Saving:
     """The part of `Strategy` that saves and loads."""
 
+    _keeps_shards = False
     checkpoint_io: Any
     default_checkpoint_io: type[CheckpointIO] = TorchCheckpointIO
     is_global_zero: Any
@@ -50,6 +52,15 @@ class Saving:
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         """Restore the Trainer's module from a checkpoint."""
         self.load_module_state_dict(self.lightning_module, checkpoint["state_dict"], strict)
+
+    @contextlib.contextmanager
+    def keeping_shards(self) -> Iterator[None]:
+        """Within the block, state dicts are for this rank to load again, so shards are not gathered for a writer."""
+        self._keeps_shards = True
+        try:
+            yield
+        finally:
+            self._keeps_shards = False
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """The state of one of the Trainer's optimizers."""

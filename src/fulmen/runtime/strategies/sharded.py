@@ -167,7 +167,7 @@ class ShardedStrategy(ProcessGroupStrategy):
             gathered = tensor.to(self.root_device).full_tensor()
             return gathered.cpu() if self.is_global_zero else torch.empty_like(gathered, device="meta")
 
-        return state if self._saves_shards else apply_to_collection(state, Tensor, whole)
+        return state if self._saves_shards or self._keeps_shards else apply_to_collection(state, Tensor, whole)
 
     def get_module_state_dict(self, module: Module) -> dict[str, Any]:
         state = plain_state_dict(module)

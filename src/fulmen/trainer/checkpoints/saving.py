@@ -76,6 +76,11 @@ def save(trainer: Trainer, path: Any, options: Options) -> Stamp | None:
     return None if stamp is None else Stamp.of(stamp)
 
 
+def dump_together(trainer: Trainer) -> dict[str, Any]:
+    """On all ranks: what `save` would write."""
+    return dump(trainer, False, _positions_of_all_ranks(trainer, _position(trainer.fit_loop)))
+
+
 def _log_pending_row(loop: FitLoop) -> None:
     """Put this step's or epoch's row on disk before the checkpoint, so that resuming neither loses nor repeats it."""
     waiting = loop.context.waiting_listeners()
@@ -91,8 +96,8 @@ def _position(loop: FitLoop) -> dict[str, Any] | None:
     """Where this rank is "now", and if training has stopped, where it "stopped_at"."""
     if loop.resuming is not None:  # saved again before training has gone on
         return {"now": loop.resuming.state, "stopped_at": None} if loop.resuming.state else None
-    if loop.data.feed is None and loop.progress.total_batches:  # the training happened in other processes
-        return None
+    if loop.data.feed is None and loop.progress.total_batches:  # in other processes, or before it was pickled
+        return loop.stopped_at and {"now": loop.stopped_at, "stopped_at": None}
     if loop.stopped_at is not None and loop.stopped_at["progress"]["phase"] == EPOCH_START:
         return {"now": loop.stopped_at, "stopped_at": None}
     return {"now": capture(loop), "stopped_at": loop.stopped_at}

@@ -59,7 +59,7 @@ class GlobalBatch(Around):
             self.begin_window(strategy.optimizers[0], self.context.settings.accumulate_grad_batches)
             by_share = {it["share"]: it["global_batch"]["statistics"] for it in ranks}
             if self.statistics.rows is not None and strategy.data_group.rank == 0:
-                self.statistics.rows.copy_(sum(by_share.values()))
+                self.statistics.rows.copy_(torch.stack([*by_share.values()]).sum(0))
         return self.inner.load_state_dict(ranks)
 
 

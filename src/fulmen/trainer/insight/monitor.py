@@ -93,7 +93,7 @@ class Monitor:
             self._check_waiting()
         may_warn = "not finite" not in self.context.notices and not self.context.settings.barebones
         looks_on = not self._is_dead if self.ends_dead_fit else may_warn
-        if losses and looks_on and self._is_watched():
+        if losses and looks_on and self._is_watched() and self.context.steered_by is None:
             self._send_for_verdicts(losses, self.context.strategy.root_device)
 
     def _check_waiting(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from time import perf_counter
@@ -26,6 +27,7 @@ from fulmen.trainer.step.transfer import transfer_batch
 from fulmen.trainer.step.update import TrainStep
 from fulmen.trainer.stopping import preemption
 from fulmen.utilities.overrides import accepts, is_overridden, may_use_batch
+from fulmen.utilities.seed import isolate_rng
 
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
@@ -66,6 +68,9 @@ class TrainingEpochLoop(Loop):
             self._finish_interrupted_batch(for_end)
         while not self.done:
             try:
+                if self.context.leaves_out_next is not None and self.context.leaves_out_next():
+                    self._leave_out_batch(data_fetcher)
+                    continue
                 self.on_advance_start(data_fetcher)
                 self.advance(data_fetcher)
                 self.on_advance_end(*for_end)
@@ -286,7 +291,34 @@ class TrainingEpochLoop(Loop):
         self.context.log_to(self.store)
         self.validated_at, self.validated_after = time.monotonic(), self.progress.total_batches
 
-    # Epochs that end early
+    # Batches that are left out, and epochs that end early
+
+    def _leave_out_batch(self, feed: ResumableFeed) -> None:
+        """Pass a batch by, as if the data lacked it. It keeps its number, and what was due after it is still done."""
+        progress, agreement = self.progress, self._agreement
+        with isolate_rng() if progress.batch else contextlib.nullcontext():  # the first fetch may draw the order
+            next(feed) if agreement is None else agreement.next_batch()
+            self._end_own_step()
+        width = self.context.round.width
+        progress.batch, progress.total_batches = progress.batch + width, progress.total_batches + width
+        is_last = feed.done if agreement is None else agreement.ended
+        progress.is_last_batch = is_last or progress.batch >= self.trainer.fit_loop.max_batches
+        self.train_step.window.locate()
+        if progress.is_last_batch:
+            self.train_step.step_schedulers("epoch", plateau=False)
+        if self.trainer.fit_loop.validates and self._validation_is_scheduled():
+            self.validate_counted_batch()
+
+    def _end_own_step(self) -> None:
+        if self._agreement is not None:
+            self._agreement.end_step()
+            self._agreement.end_batch()
+
+    def abandon(self) -> None:
+        """Drop what the running epoch has gathered, since the fit goes back."""
+        self._end_own_step()
+        self.outputs = self.held = None
+        self.store.reset()
 
     def _skip_rest_of_epoch(self) -> None:
         """`on_train_batch_start` has returned -1."""

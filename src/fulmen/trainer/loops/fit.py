@@ -14,7 +14,7 @@ from fulmen.metrics.isolation import TRAINING, note_stage
 from fulmen.metrics.objects import metric_objects
 from fulmen.metrics.reports import Reports
 from fulmen.metrics.store import MetricStore
-from fulmen.trainer.checkpoints import loop_state
+from fulmen.trainer.checkpoints import loop_state, snapshots
 from fulmen.trainer.checkpoints.position import capture
 from fulmen.trainer.checkpoints.resume import Resume
 from fulmen.trainer.flags import check_maximum
@@ -94,6 +94,8 @@ class FitLoop(Loop):
                 self.on_advance_end()
             except StopIteration:
                 break
+            except snapshots.GoBack as request:
+                snapshots.go_back(self.trainer, request)
         self.note_stop()
         if self.context.options.validate_at_end and self.progress.total_batches > batches_before:
             last_step.validate_after_epochs(self)
@@ -229,7 +231,7 @@ class FitLoop(Loop):
 
     def teardown(self) -> None:
         self.data.close()
-        self.context.round = Round()
+        self.context.round, self.context.steered_by, self.context.leaves_out_next = Round(), None, None
         self.resuming, self.is_training = None, False
         self.epoch_loop.teardown()
 

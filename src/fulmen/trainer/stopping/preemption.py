@@ -218,7 +218,8 @@ def _save_and_requeue(trainer: Trainer, together: bool) -> None:
         _slurm(trainer).requeue()
 
 
-def _save_last(trainer: Trainer, occasion: str, together: bool) -> None:
+def save_resume_point(trainer: Trainer, together: bool) -> str | None:
+    """Save where `ckpt_path="last"` will look, and return that path."""
     savers = savers_of(trainer)
     saver = next((it for it in savers if it.save_last and not it.save_weights_only), savers[0])
 
@@ -227,7 +228,11 @@ def _save_last(trainer: Trainer, occasion: str, together: bool) -> None:
             trainer._context.run.record.spare = whole_path(path)
         _save(trainer, path, together)
 
-    if (path := saver.save_resume_point(trainer, write, together)) is None:
+    return saver.save_resume_point(trainer, write, together)
+
+
+def _save_last(trainer: Trainer, occasion: str, together: bool) -> None:
+    if (path := save_resume_point(trainer, together)) is None:
         return
     say = rank_zero_info if together else log.info
     say(f"Stopping {occasion}. Saved {path}; the same command with `ckpt_path='last'` goes on from there.")
