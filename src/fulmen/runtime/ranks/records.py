@@ -16,6 +16,7 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(fulmen.__file__) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "reduce", "scatter")
+_MOST_RANKS_NAMED = 8
 BACKWARD = "the gradient exchange of backward()"
 
 
@@ -30,7 +31,7 @@ class Record:
     waiting: str | None = None  # the tag of the exchange that it is in
     meeting: str | None = None
     blocked: str | None = None  # what it has been stuck in for a while
-    where: str = ""
+    where: str = ""  # its line of the program, if it is blocked or far slower than usual
     left: bool = False
     died: bool = False  # it left without a farewell, so nothing else in the record is known
     error: str | None = None
@@ -122,3 +123,13 @@ def describe_disagreement(lines: list[str]) -> str:
         f"The ranks disagree about their next collective, and would wait for ever:{listed}\n"
         "Every rank must call the same collectives in the same order. Look for one under a condition on the rank."
     )
+
+
+def describe_stall(records: list[Record], waiting: set[int]) -> str:
+    """Which ranks these wait for: those that have long made no progress, and are blocked in nothing. "" if none is."""
+    slow = [it for it in sorted(records, key=lambda it: it.rank) if it.where and not it.left and it.rank not in waiting]
+    if not slow or not waiting:
+        return ""
+    ranks = ", ".join(map(str, sorted(waiting)[:_MOST_RANKS_NAMED])) + ", ..." * (len(waiting) > _MOST_RANKS_NAMED)
+    lines = "".join(f"\n  rank {it.rank}, which is at {it.where}" for it in slow[:_MOST_RANKS_NAMED])
+    return f"{f'Ranks {ranks} wait' if len(waiting) > 1 else f'Rank {ranks} waits'} for:{lines}"

@@ -29,7 +29,7 @@ def postponed() -> Iterator[None]:
         _writes.pop()
 
 
-def abort(reason: str, blocked: bool = False) -> NoReturn:
+def abort(reason: str, blocked: bool = False, status: int = 1) -> NoReturn:
     """Print the reason, and end this process and its children. A main thread that is not `blocked` gets a moment."""
     with _aborting:
         if reason:
@@ -43,7 +43,7 @@ def abort(reason: str, blocked: bool = False) -> NoReturn:
             process.kill()
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
-        os._exit(1)
+        os._exit(status)
 
 
 def at_exit(function: Callable[[], None], priority: int) -> None:

@@ -1,7 +1,7 @@
 """A thread on each rank that ends the job when a rank has failed, or when the ranks can never meet again.
 
 It ends a job on proof only: a rank is blocked, and the one that it waits for has left or waits for something else.
-A slow rank is waited for. While the job makes progress the thread writes nothing.
+A slow rank is waited for, and named. While the job makes progress the thread writes nothing.
 """
 
 import dataclasses
@@ -21,12 +21,14 @@ from fulmen.runtime.ranks.records import (
     blocking_call,
     collective_totals,
     describe_disagreement,
+    describe_stall,
     find_disagreement,
     users_line,
 )
 
 TICK_SECONDS = 0.1
 PATIENCE_SECONDS = 4.0  # without a new collective, before a rank looks at what it is blocked in
+STALL_SECONDS, _STALL_FACTOR = 30.0, 5  # a stall lasts at least this long, and this many times the longest pause before
 
 
 class Watchdog:
@@ -45,6 +47,8 @@ class Watchdog:
         self._lifelines, self._snapshot = lifelines, snapshot
         self._last = self._published = Record(self.rank)
         self._stopping, self._has_store = False, True
+        self._longest_pause, self._is_stalled = 0.0, False
+        self._stall_told: tuple[int, dict[str, int]] | None = None  # where this rank was then
         self.begin_run(has_known_end=False)
         self._publish(self._last)
         self._thread = threading.Thread(target=self._watch, name="fulmen-watchdog", daemon=True)
@@ -92,10 +96,14 @@ class Watchdog:
             if self.departed and current.waiting:
                 transport.abandon(self.store, current.calls, any(it.error for it in self.departed.values()))
             if has_moved := current != previous:
+                if current.counts and previous.counts:  # between two steps, and not while the run was being set up
+                    self._longest_pause = max(self._longest_pause, now - moved_at)
                 previous, moved_at, self._last = current, now, current
+            usual = max(STALL_SECONDS, _STALL_FACTOR * self._longest_pause)
+            self._is_stalled = self._in_run and now - moved_at > min(usual, self.limit.total_seconds() / 3)
             if looks := now - moved_at > PATIENCE_SECONDS and now - looked_at > 1:
                 looked_at, self._last = now, self._with_what_blocks_it(current)
-            if self._last != self._published and (not has_moved or self._published.blocked):
+            if self._last != self._published and (not has_moved or self._published.blocked or self._published.where):
                 self._with_store(lambda: self._publish(self._last))
             self._with_store(self._read_news)
             if looks:
@@ -143,7 +151,8 @@ class Watchdog:
         blocked = record.waiting or blocking_call(frame)
         if not blocked and self._looks_abandoned(record) and probe.is_stuck():
             blocked = "a collective on its GPU"
-        return dataclasses.replace(record, blocked=blocked, where=users_line(frame) if blocked else "")
+        where = users_line(frame) if blocked else (users_line(frame) or "no line of the program") * self._is_stalled
+        return dataclasses.replace(record, blocked=blocked, where=where)
 
     def _looks_abandoned(self, record: Record) -> bool:
         stalled = self._with_store(lambda: self.store.check(["stalled"]) and _parse(self.store.get("stalled")))
@@ -161,6 +170,16 @@ class Watchdog:
             self.leave(f"the ranks disagree: {'; '.join(lines)}")
             time.sleep(3 * TICK_SECONDS)  # for the others to hear of it, before the store goes with this process
             shutdown.abort(describe_disagreement(lines), blocked=True)
+        position = (self._last.calls, self._last.counts)
+        is_new = self._is_stalled and self.rank == 0 and position != self._stall_told
+        if is_new and (stall := describe_stall(records, {it.rank for it in records if it.blocked})):
+            self._stall_told = position
+            print(f"\nThis is taking far longer than usual. {stall}", file=sys.stderr, flush=True)
+
+    def who_is_awaited(self) -> str:
+        """For the error of this rank, whose wait has timed out."""
+        records = self._with_store(self.records) or []
+        return describe_stall(records, {self.rank, *(it.rank for it in records if it.blocked)})
 
 
 def _text(record: Record) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -144,6 +145,11 @@ class ParallelStrategy(Strategy):
         # The program may yet catch it. If this rank gets stuck instead, the watchdog's message names the cause.
         if control := self._control:
             control.error = shutdown.one_line(exception)
+            is_timeout = isinstance(exception, RuntimeError) and re.search(
+                "timed? ?out|in time", str(exception), re.IGNORECASE
+            )
+            if is_timeout and control.watchdog and (stall := control.watchdog.who_is_awaited()):
+                exception.args = (f"{exception}\n{stall}", *exception.args[1:])
 
     def teardown(self) -> None:
         if (control := self._control) and control.watchdog:

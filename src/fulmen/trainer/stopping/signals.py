@@ -15,9 +15,10 @@ from typing import Any
 
 from fulmen.data.waits import fetch_of_thread
 from fulmen.data.worker_signals import workers_shielded
+from fulmen.runtime.ranks import shutdown
 
 STALL_SECONDS = 4.0  # after a signal, how long one batch may take to load
-_ECHO_SECONDS = 2.0  # within which a launcher passes on a Ctrl-C that the terminal has already sent to its ranks
+_ECHO_SECONDS = 2.0  # within which a launcher passes on a signal that its ranks have been sent already
 
 
 class Stalled(BaseException):
@@ -50,6 +51,9 @@ class Signals:
         self.is_training = False
         self._ctrl_c_at: float | None = None
         self._stalled: object = None  # the fetch that has taken too long
+        self._sigterm_at: float | None = None
+        self._nudges = 0  # the signals that we have sent to ourselves, and the watching thread has yet to read
+        self._hears_signals = False  # whether that thread reads of each signal as it arrives
         self._is_nudged = self._is_taken_over = self._guards_output = False
         self._has_saved = threading.Event()
         self._over, self._undo, self._wake = threading.Event(), contextlib.ExitStack(), -1
@@ -99,12 +103,12 @@ class Signals:
                 return
             raise KeyboardInterrupt
         self.note(number)
+        if self._wake != -1 and not self._hears_signals:
+            os.write(self._wake, bytes([number]))
         if self.received is None:
             self.received = number
             self.outlive_closed_output()
             self._outlive_workers()
-            if self._wake != -1:
-                os.write(self._wake, bytes([number]))
         if number == signal.SIGINT:
             self._ctrl_c_at = time.monotonic()
             with contextlib.suppress(OSError, RuntimeError, ValueError):  # the signal may have come during a print
@@ -160,15 +164,33 @@ class Signals:
         os.set_blocking(self._wake, False)
         if (other := signal.set_wakeup_fd(self._wake)) != -1:  # an event loop's, which must go on working
             signal.set_wakeup_fd(other)
+        self._hears_signals = other == -1
         self._undo.callback(os.close, self._wake)
         self._undo.callback(os.write, self._wake, b"\0")  # ends the thread, though a fork may keep the pipe open
         threading.Thread(target=self._watch, args=(reader,), name="fulmen-signals", daemon=True).start()
 
     def _watch(self, reader: int) -> None:
+        """Reads the signals as they arrive, which the main thread cannot while it is in C code."""
+        stalls = None
         with open(reader, "rb", 0) as pipe:
             for number in iter(lambda: (pipe.read(1) or b"\0")[0], 0):
-                if number in self.numbers:
-                    self._end_stall(number)
+                if number in self.numbers and self._nudges:
+                    self._nudges -= 1
+                elif number in self.numbers:
+                    self._end_on_second_sigterm(number)
+                    if stalls is None:
+                        (stalls := threading.Thread(target=self._end_stall, args=(number,), daemon=True)).start()
+
+    def _end_on_second_sigterm(self, number: int) -> None:
+        """A checkpoint that is being written is finished first."""
+        if number == signal.SIGTERM:
+            self._sigterm_at = self._sigterm_at or time.monotonic()
+            if time.monotonic() - self._sigterm_at > _ECHO_SECONDS:
+                shutdown.abort("Ending on a second SIGTERM.", status=128 + signal.SIGTERM)
+
+    def _nudge(self, number: Any) -> None:
+        self._nudges += self._hears_signals
+        signal.pthread_kill(threading.main_thread().ident or 0, number)
 
     def _end_stall(self, number: Any) -> None:
         main: Any = threading.main_thread().ident
@@ -178,14 +200,14 @@ class Signals:
                 fetch, since = now, time.monotonic()
             elif time.monotonic() - since > 1.5 * STALL_SECONDS and self.is_training:
                 self._is_taken_over, self.received = True, self.received or number
-                signal.pthread_kill(main, number)  # so that it stops in the handler, should the loader return after all
+                self._nudge(number)  # so that it stops in the handler, should the loader return after all
                 self._stalled, self._is_nudged = None, False
                 self.take_over()
                 self._has_saved.set()
                 self._over.wait()
             elif time.monotonic() - since > STALL_SECONDS and self._stalled is not fetch and self.is_training:
                 self._stalled, self._is_nudged = fetch, True
-                signal.pthread_kill(main, number)
+                self._nudge(number)
 
 
 _active: list[Signals] = []
