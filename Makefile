@@ -96,10 +96,13 @@ test-gpu-ranks:
 
 bench-gpu:
 	$(ON_GPU) benchmarks/gpu.py $(BENCH_ARGS)
+	$(ON_GPU) benchmarks/compiling.py --device cuda
 
 bench: .venv-bench/bench.stamp
 	.venv-bench/bin/python benchmarks/compare.py $(BENCH_ARGS)
 	.venv-bench/bin/python benchmarks/recipe.py
+	.venv-bench/bin/python benchmarks/compiling.py
+	.venv-bench/bin/python benchmarks/long_runs.py
 	.venv-bench/bin/python benchmarks/language_model.py
 	.venv-bench/bin/python benchmarks/memory.py
 	.venv-bench/bin/python benchmarks/history.py

@@ -8,7 +8,7 @@ from cuda_programs import ROWS, Regressor, quiet
 from torch.utils.data import DataLoader, IterableDataset
 
 import fulmen as L
-from fulmen.callbacks import ModelCheckpoint, Timer
+from fulmen.callbacks import ModelCheckpoint, Rollback, Timer
 from fulmen.loggers import CSVLogger
 
 FIRST, LAST = 4, 12  # the batches between which waits are counted; DDP's first steps wait, to lay out its buckets
@@ -67,6 +67,16 @@ class Manual(Watched):
         self.manual_backward(super().training_step(batch, batch_idx))
         self.clip_gradients(self.optimizers(), 0.1)
         self.optimizers().step()
+
+
+class Normalised(Watched):
+    def __init__(self):
+        super().__init__()
+        self.net.insert(0, torch.nn.BatchNorm1d(ROWS.shape[1]))
+
+    def training_step(self, batch, batch_idx):
+        self.batches = getattr(self, "batches", -1) + 1  # `batch_idx` counts the batches of all ranks
+        return super().training_step(batch, self.batches)
 
 
 def everything():
@@ -135,6 +145,17 @@ def test_no_step_of_fabric_waits(on_ranks, devices):
 
     waits = on_ranks(lambda fabric: waits_of(lambda: train(fabric)), devices, precision="bf16-mixed")
     assert waits == [[]] * devices
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_no_step_of_a_long_run_waits(on_ranks, deterministic, devices):
+    def fit():
+        flags = {"global_batch_size": 6, "deterministic": deterministic, "callbacks": [Rollback()]}
+        quiet(strategy="ddp", devices=devices, **flags).fit(module := Normalised())
+        assert module.batches > LAST
+
+    assert on_ranks(lambda _: waits_of(fit), devices) == [[]] * devices
 
 
 def test_evaluation_does_not_wait():
