@@ -52,14 +52,19 @@ class Task(fulmen.LightningModule):
 
 def measure(fabric, updates, rounds):
     tokens = torch.randint(64, (2, 2 * BATCHES_A_RANK * ROWS * updates, LENGTH), generator=torch.Generator())
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
     seconds, memory = {name: [] for name in CONTENDERS}, {}
     for _ in range(rounds):
         for name, flags in CONTENDERS.items():
             trainer = fulmen.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, **quiet, **flags())
             trainer.fit(task := Task(), DataLoader(TensorDataset(*tokens), ROWS))
             torch.use_deterministic_algorithms(False)
-            seconds[name].append([later - earlier for earlier, later in zip(task.ends, task.ends[1:], strict=False)])  # noqa: RUF007
+            seconds[name].append([later - earlier for earlier, later in zip(task.ends, task.ends[1:], strict=False)])
             memory[name] = task.extra_bytes / sum(it.nbytes for it in task.parameters())
     return seconds, memory
 
