@@ -167,3 +167,12 @@ def test_what_cannot_work_is_refused_by_name(on_ranks):
                 trained(Words(BATCHES), strategy="deepspeed", **flags)
 
     on_ranks(run, 1)
+
+
+def test_a_release_that_loses_offloaded_gradients_is_refused_by_name(on_ranks, monkeypatch):
+    def run(fabric):
+        with pytest.raises(MisconfigurationException, match=r"DeepSpeed 0\.16\.9 loses gradients"):
+            fit(DeepSpeedStrategy(stage=2, offload_optimizer=True, **SMALL))
+
+    monkeypatch.setattr(deepspeed, "__version__", "0.16.9")
+    on_ranks(run)

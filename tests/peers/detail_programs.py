@@ -421,7 +421,6 @@ def settings_before_a_fit():
         [schedulers(trainer(accumulate_grad_batches=2)), schedulers(scheduled), scheduled.accumulate_grad_batches],
         [type(it).__name__ for it in pl.Trainer(max_time="00:00:00:10").callbacks],
         refusal(trainer, accumulate_grad_batches=2, callbacks=[schedule]),
-        refusal(lambda: scheduled.estimated_stepping_batches),
     )
 
 

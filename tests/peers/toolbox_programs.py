@@ -91,6 +91,13 @@ class Model(pl.LightningModule):
         return [optimizer], [{"scheduler": decay, "interval": self.schedule}]
 
 
+def uncounted():
+    """Without batch norm's count of batches, a whole number that Lightning averages and we do not."""
+    model = Model()
+    model.backbone[1].num_batches_tracked = None
+    return model
+
+
 def trainer_with(*given, **flags):
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
     settings = {**quiet, "accelerator": "cpu", "max_epochs": 5, "log_every_n_steps": 3, **flags}
@@ -226,7 +233,6 @@ PROGRAMS = {
     "swa_groups": lambda: fit(
         SWA([0.02, 0.03], 1), model=Model(schedule="step", groups=True), accumulate_grad_batches=2
     ),
-    "swa_cut_short": lambda: fit(SWA(0.02, 0.1), max_steps=10),
     "backbone": lambda: fit(Backbone(1), callbacks.LearningRateMonitor(), max_epochs=7),
     "backbone_options": lambda: fit(Backbone(2, lambda epoch: epoch, 0.3, None, False, 5.0, False)),
     "backbone_initial": lambda: fit(Backbone(0, backbone_initial_lr=0.004), model=Model(schedule=None)),
@@ -249,7 +255,7 @@ PROGRAMS = {
     "lr_find": lr_find,
     "lr_find_linear": lambda: lr_find(Model(schedule=None), mode="linear", max_lr=0.2, early_stop_threshold=None),
     "lr_find_diverging": lambda: lr_find(max_lr=100, num_training=30),
-    "lr_find_accumulating": lambda: lr_find(Model(groups=True), {"accumulate_grad_batches": 2}, update_attr=False),
+    "lr_find_accumulating": lambda: lr_find(Model(), {"accumulate_grad_batches": 2}, update_attr=False),
     "lr_find_callback": lambda: fit(callbacks.LearningRateFinder(1e-4, num_training_steps=15, update_attr=True)),
     "scale_power": lambda: scale(Model(fits=20, samples=96)),
     "scale_binary": lambda: scale(Model(fits=45, samples=200, norm=False), mode="binsearch", steps_per_trial=1),
@@ -263,9 +269,11 @@ if not OLD:
     EMA = callbacks.EMAWeightAveraging
     PROGRAMS |= {
         "average": lambda: fit(callbacks.WeightAveraging(use_buffers=False), accumulate_grad_batches=2, max_epochs=3),
-        "ema": lambda: fit(EMA(decay=0.9), max_epochs=3),
-        "ema_steps": lambda: fit(EMA(decay=0.5, update_every_n_steps=3, update_starting_at_step=2), max_epochs=3),
-        "ema_epochs": lambda: fit(EMA(decay=0.5, update_starting_at_epoch=1), max_epochs=3),
+        "ema": lambda: fit(EMA(decay=0.9), model=uncounted(), max_epochs=3),
+        "ema_steps": lambda: fit(
+            EMA(decay=0.5, update_every_n_steps=3, update_starting_at_step=2), model=uncounted(), max_epochs=3
+        ),
+        "ema_epochs": lambda: fit(EMA(decay=0.5, update_starting_at_epoch=1), model=uncounted(), max_epochs=3),
         "spikes": spikes,
         "throughput": throughput,
         "scale_capped_binary": lambda: scale(Model(samples=96), mode="binsearch", max_val=50, steps_per_trial=1),

@@ -52,6 +52,16 @@ def test_a_length_that_may_be_in_steps_needs_an_interval():
     assert scheduler_steps(fitted(scheduled(make, interval="epoch"), max_epochs=4)) == 4
 
 
+def test_a_schedulers_keys_may_stand_one_level_too_high_but_not_be_misspelt():
+    def configure_optimizers(self):
+        optimizer = Small.configure_optimizers(self)
+        return {"optimizer": optimizer, "scheduler": lr_scheduler.ExponentialLR(optimizer, 0.5), "interval": "step"}
+
+    assert scheduler_steps(fitted(module(configure_optimizers=configure_optimizers))) == 10
+    with pytest.raises(MisconfigurationException, match="Did you mean 'interval'"):
+        fitted(scheduled(lambda it, _: lr_scheduler.ExponentialLR(it, 0.5), intervall="step"))
+
+
 @pytest.mark.parametrize(("accumulate", "steps"), [(1, 5), (2, 3)])
 def test_frequency_counts_optimizer_steps_across_epochs(accumulate, steps):
     model = scheduled(lambda it, _: lr_scheduler.ExponentialLR(it, 0.5), interval="step", frequency=4)

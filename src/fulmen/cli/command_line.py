@@ -333,6 +333,11 @@ class LightningCLI:
         parser = self._parser(subcommand)
         chosen_optimizer, chosen_scheduler = map(self._chosen, (parser._optimizers, parser._lr_schedulers))
         if not chosen_optimizer:
+            if chosen_scheduler and subcommand == "fit":
+                raise MisconfigurationException(
+                    "The config's lr_scheduler would have no effect, because the config names no optimizer. Add"
+                    " `--optimizer`, or remove `lr_scheduler` and return the scheduler from `configure_optimizers`."
+                )
             if chosen_scheduler:
                 rank_zero_warn("The config's lr_scheduler has no effect, because it names no optimizer.")
             return

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import difflib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, cast
@@ -15,6 +16,8 @@ from fulmen.names.paths import names_of_lightning
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice, did_you_mean
 from fulmen.utilities.overrides import default_hook, is_overridden
 from fulmen.utilities.rank_zero import rank_zero_warn
+
+_LIKENESS = 0.85  # of a misspelt key to the right one: a letter or two
 
 
 @dataclasses.dataclass
@@ -105,10 +108,25 @@ def _is_optimizer(value: Any) -> bool:
     return all(hasattr(value, name) for name in ("step", "param_groups", "state_dict"))
 
 
-def _warn_of_unknown_keys(config: Mapping[str, Any], known: Any, where: str) -> None:
+def _check_keys(config: Mapping[str, Any], known: Any, where: str) -> None:
+    """A misspelt key would lose a schedule or its setting. Any other may be the program's own."""
     for key in config:
-        if key not in known:
-            rank_zero_warn(f"{key!r} in {where} has no effect.{did_you_mean(key, known)}", category=RuntimeWarning)
+        if key in known:
+            continue
+        if near := difflib.get_close_matches(str(key), [it for it in known if it not in config], 1, _LIKENESS):
+            raise MisconfigurationException(f"{key!r} in {where} would have no effect. Did you mean {near[0]!r}?")
+        rank_zero_warn(f"{key!r} in {where} has no effect.{did_you_mean(key, known)}", category=RuntimeWarning)
+
+
+def _with_settings_nested(item: Mapping[str, Any]) -> dict[str, Any]:
+    """An optimizer's dict, where a 'scheduler' or its 'interval' has been put one level too high."""
+    item = dict(item)
+    if "scheduler" in item and "lr_scheduler" not in item:
+        item["lr_scheduler"] = item.pop("scheduler")
+    if "interval" in item and (given := item.get("lr_scheduler")) is not None:
+        outer = {"interval": item.pop("interval")}
+        item["lr_scheduler"] = outer | (dict(given) if isinstance(given, Mapping) else {"scheduler": given})
+    return item
 
 
 def _split(result: Any) -> tuple[list[Any], list[tuple[Any, str | None]], list[int]]:
@@ -120,8 +138,9 @@ def _split(result: Any) -> tuple[list[Any], list[tuple[Any, str | None]], list[i
         schedulers = items[1] if isinstance(items[1], (list, tuple)) else [items[1]]
         return list(items[0]), [(scheduler, None) for scheduler in schedulers], []
     if items and all(isinstance(item, Mapping) and _is_optimizer(item.get("optimizer")) for item in items):
+        items = list(map(_with_settings_nested, items))
         for item in items:
-            _warn_of_unknown_keys(item, ("optimizer", "lr_scheduler", "monitor", "frequency"), "`configure_optimizers`")
+            _check_keys(item, ("optimizer", "lr_scheduler", "monitor", "frequency"), "`configure_optimizers`")
         frequencies = [item["frequency"] for item in items if item.get("frequency") is not None and len(items) > 1]
         if 0 < len(frequencies) < len(items):
             raise ValueError("Only some optimizers have a 'frequency'. Give one to all of them, or to none.")
@@ -138,7 +157,7 @@ def _scheduler_config(entry: Any, monitor: str | None, module: Any, optimizers: 
     fields = [field.name for field in dataclasses.fields(LRSchedulerConfig)]
     if "scheduler" not in given:
         raise MisconfigurationException(f"The 'lr_scheduler' dict has the keys {list(given)}, but needs 'scheduler'.")
-    _warn_of_unknown_keys(given, fields, "the 'lr_scheduler' dict")
+    _check_keys(given, fields, "the 'lr_scheduler' dict")
     config = LRSchedulerConfig(**{key: value for key, value in given.items() if key in fields})
     scheduler, name = config.scheduler, type(config.scheduler).__name__
     if not (hasattr(scheduler, "state_dict") and hasattr(scheduler, "load_state_dict")):

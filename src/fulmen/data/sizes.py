@@ -92,12 +92,11 @@ def count_samples(batch: Any, planned: int | None = None, warn: bool = False) ->
     The first tensor's leading dimension is the answer, unless the batch shows that tensor to be one sample's.
     """
     fields = _fields(batch)
+    is_parallel = fields and _is_alike(fields[0]) and all(sized_len(it) == len(fields[0]) for it in fields)
+    if is_parallel and any(map(_lists_a_sample, fields)):
+        return len(fields[0])
     if planned and next(_leading_sizes(batch), None) != planned:
         lengths = {len(it) for it in (batch, *fields) if _is_alike(it)} | set(_leading_sizes(batch))
         if planned in lengths:
             return planned
-    elif not planned and fields and _is_alike(first := fields[0]):
-        is_parallel = all(sized_len(it) == len(first) for it in fields)
-        if is_parallel and any(map(_lists_a_sample, fields)):
-            return len(first)
     return extract_batch_size(batch, warn)

@@ -38,11 +38,11 @@ def with_layer(layer):
     return model
 
 
-def test_by_default_one_warning_names_the_first_bad_step():
+def test_one_warning_names_the_first_bad_step():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         fitted(Small(), data(), log_every_n_steps=3)
-        fitted(Small(), data(bad=4), log_every_n_steps=3)
+        fitted(Small(), data(bad=4), log_every_n_steps=3, on_nonfinite="warn")
     (message,) = [str(it.message) for it in caught if "finite" in str(it.message)]
     assert "first in step 4" in message
 
@@ -52,7 +52,7 @@ def test_a_dead_fit_ends_and_is_recorded_so():
     with pytest.warns(UserWarning, match="first in step 4.*The fit ends here"):
         trainer = fitted(Small(), data(bad=4), callbacks=[ModelCheckpoint("run/saved")], **flags)
     (record,) = [path for path in Path().rglob("*.json") if trainer.run_id in path.name]
-    assert (trainer.diverged, trainer.global_step, json.loads(record.read_text())["status"]) == (True, 6, "diverged")
+    assert (trainer.diverged, trainer.global_step, json.loads(record.read_text())["status"]) == (True, 8, "diverged")
     assert fitted(Small(), data(bad=4), on_nonfinite="warn", **flags).global_step == 72
 
 

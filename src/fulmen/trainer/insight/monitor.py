@@ -17,7 +17,7 @@ from fulmen.utilities.warnings import PossibleUserWarning
 
 # A loader is called slow only after this much waiting, so that a toy model with data in memory hears nothing.
 _LEAST_SECONDS, _LEAST_SECONDS_A_BATCH, _LEAST_SHARE = 1.5, 0.01, 0.6
-_MOST_BATCHES = 50  # between two checks
+_MOST_BATCHES = 50  # between two checks, and between two that may end the fit, whatever `log_every_n_steps` is
 DIVERGED = "diverged"  # the flag by which one rank ends the fit on all
 
 
@@ -46,11 +46,12 @@ class Monitor:
         self.context = context
         self.ends_dead_fit = ends_dead_fit and context.options.on_nonfinite == "end"
         self._began_with_nan = self._is_dead = False
+        self._since_last_chance = 0  # batches since a check that could have ended the fit
         self._first_bad_loss: int | None = None  # the step from which no check has found all losses finite
         self.losses: list[tuple[int, Any]] = []  # the step and the outputs' loss of each batch since the last check
         self.waited = 0.0  # seconds spent fetching batches, which the epoch loop adds up
         self._elapsed, self._batches, self._since = 0.0, 0, 0.0
-        self.awaited: deque[tuple[list[int], Tensor, Any]] = deque()  # verdicts that the device has yet to send
+        self.awaited: deque[tuple[list[int], Tensor, Any, bool]] = deque()  # verdicts that the device has yet to send
 
     def begin_training(self) -> None:
         """A weight may hold NaN from the start, as a placeholder. Then only the loss can show that the fit is dead."""
@@ -81,20 +82,25 @@ class Monitor:
             loss = loss.clone() if loss.is_cuda else None  # the next replay of a CUDA graph overwrites its outputs
         self.losses.append((step, loss))
         count = len(self.losses)
-        if count == self.context.settings.log_every_n_steps or count >= _MOST_BATCHES:
+        if count + self._since_last_chance >= _MOST_BATCHES:
             self.check()
+        elif count == self.context.settings.log_every_n_steps:
+            self.check(may_end_fit=False)
         elif self.awaited:
             self.read_verdicts()
 
-    def check(self) -> None:
+    def check(self, may_end_fit: bool = True) -> None:
         losses, self.losses, now = self.losses, [], perf_counter()
+        has_news = bool(losses or self._since_last_chance)
+        self._since_last_chance = 0 if may_end_fit else self._since_last_chance + len(losses)
         self._elapsed, self._batches, self._since = self._elapsed + now - self._since, self._batches + len(losses), now
         if not self.context.settings.barebones:
             self._check_waiting()
         may_warn = "not finite" not in self.context.notices and not self.context.settings.barebones
         looks_on = not self._is_dead if self.ends_dead_fit else may_warn
-        if losses and looks_on and self._is_watched() and self.context.steered_by is None:
-            self._send_for_verdicts(losses, self.context.strategy.root_device)
+        if has_news and looks_on and self._is_watched() and self.context.steered_by is None:
+            losses = losses or [(self.context.progress.global_step - 1, None)]
+            self._send_for_verdicts(losses, self.context.strategy.root_device, may_end_fit)
 
     def _check_waiting(self) -> None:
         is_long = self.waited >= max(_LEAST_SECONDS, _LEAST_SECONDS_A_BATCH * self._batches)
@@ -105,7 +111,9 @@ class Monitor:
                 " the training loader's `num_workers`, or make its samples quicker to load.",
             )
 
-    def _send_for_verdicts(self, losses: list[tuple[int, Any]], device: torch.device) -> None:
+    def _send_for_verdicts(
+        self, losses: list[tuple[int, Any]], device: torch.device, may_end_fit: bool = False
+    ) -> None:
         """The device is asked and not waited for. Its answer is read by `read_verdicts` once it has arrived."""
         usable = [(step, it) for step, it in losses if type(it) is Tensor and not it.ndim and it.device == device]
         weights = [it for it in self.context.hooks.module.parameters() if it.requires_grad]
@@ -116,12 +124,12 @@ class Monitor:
         if device.type == "cuda":
             is_bad = torch.empty(is_bad.shape, dtype=torch.bool, device="cpu", pin_memory=True).copy_(is_bad, True)
             arrival = torch.cuda.current_stream(device).record_event()
-        self.awaited.append(([step for step, _ in usable + losses[-1:]], is_bad, arrival))
+        self.awaited.append(([step for step, _ in usable + losses[-1:]], is_bad, arrival, may_end_fit))
         self.read_verdicts()
 
     def read_verdicts(self, wait: bool = False) -> None:
         while self.awaited:
-            steps, is_bad, arrival = self.awaited[0]
+            steps, is_bad, arrival, may_end_fit = self.awaited[0]
             if arrival is not None and wait:
                 arrival.synchronize()
             elif arrival is not None and not arrival.query():
@@ -131,15 +139,16 @@ class Monitor:
             if not steps:
                 self._began_with_nan = bool(bad[-1])
             elif not self._is_dead:
-                self._judge(steps[bad.argmax()], bool(bad[:-1].any()), bool(bad[-1]))
+                self._judge(steps[bad.argmax()], bool(bad[:-1].any()), bool(bad[-1]), may_end_fit)
 
-    def _judge(self, step: int, loss_is_bad: bool, weights_are_bad: bool) -> None:
+    def _judge(self, step: int, loss_is_bad: bool, weights_are_bad: bool, may_end_fit: bool) -> None:
+        if weights_are_bad and self._first_bad_loss is not None:
+            step, loss_is_bad = self._first_bad_loss, True
+        self._first_bad_loss = step if loss_is_bad else None
         weights_are_bad = weights_are_bad and (loss_is_bad or not self._began_with_nan)
-        first = step if self._first_bad_loss is None or not loss_is_bad else self._first_bad_loss
-        self._first_bad_loss = first if loss_is_bad else None
-        self._is_dead = weights_are_bad and self.ends_dead_fit
+        self._is_dead = weights_are_bad and self.ends_dead_fit and may_end_fit
         if self._is_dead or ((loss_is_bad or weights_are_bad) and "not finite" not in self.context.notices):
-            self._report(first, loss_is_bad, weights_are_bad)
+            self._report(step, loss_is_bad, weights_are_bad)
         if self._is_dead and self.context.strategy.world_size == 1:
             self.end_fit()
         elif self._is_dead:

@@ -79,6 +79,7 @@ class TrainingAgreement:
         self._filler.close()
 
     def end_batch(self) -> None:
+        self.end_step()  # if a hook has cut the batch short
         self.context.is_filler_step = False
         if (store := self.context.reports.store) is not None:
             store.is_filler = False

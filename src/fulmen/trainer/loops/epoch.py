@@ -75,6 +75,8 @@ class TrainingEpochLoop(Loop):
                 self.advance(data_fetcher)
                 self.on_advance_end(*for_end)
             except StopIteration:
+                if self._agreement is not None:
+                    self._agreement.end_batch()
                 if data_fetcher.done if self._agreement is None else self._agreement.ended:
                     self._end_without_notice()
                 break

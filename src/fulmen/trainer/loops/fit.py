@@ -46,6 +46,7 @@ class FitLoop(Loop):
     running_loss: Any = None  # this and `split_idx` are kept by `fulmen.legacy`
     validates = False  # `trainer.enable_validation`, which is too slow to work out for each batch
     _loaded: dict[str, Any] | None = None  # what `load_state_dict` was given, until the next `run`
+    _has_just_resumed = False  # a loader's own state may then put it at the end of its data
     is_training = False  # from `on_train_start` until just before `on_train_end`
     preempted: str | None = None  # the signal's flag, once all ranks know that they must save and exit
 
@@ -68,6 +69,7 @@ class FitLoop(Loop):
             record = {"loops": {"fit_loop": self._loaded}, "global_step": self.progress.global_step}
             self.resuming = Resume(self, loop_state.read_progress(record, self.trainer))
         resuming, self._loaded = self.resuming, None
+        self._has_just_resumed = resuming is not None
         if resuming is not None:
             resuming.load_data()
         self.setup_data()
@@ -150,7 +152,9 @@ class FitLoop(Loop):
         if self.progress.phase != EPOCH_END:
             assert self.data.feed is not None
             self.epoch_loop.run(self.data.feed)
-            self.data.refuse_if_empty(has_run=not self.progress.batch and self.data.feed.done and not self.done)
+            is_used_up, self._has_just_resumed = self._has_just_resumed, False
+            if not (self.progress.batch or is_used_up or self.done) and self.data.feed.done:
+                self.data.refuse_if_empty(has_run=True)
             if self.context.options.validate_at_end and last_step.is_last_step(self):
                 last_step.validate_last_step(self)
         else:  # resumed in the epoch's closing hooks, and so after any such validation
