@@ -15,6 +15,7 @@ from fulmen.storage import files
 
 _TIDY_REWRITES = 8  # how often new columns may cost a pass over all rows, before they go at the header's end
 _NEEDS_QUOTES = re.compile(r'[,"\r\n]')
+_CELL = re.compile("(,*)([^,]+)")
 _LINE_END = b"\r\n"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -43,6 +44,15 @@ def _line(cells: Iterable[tuple[int, Any]], width: int) -> bytes:
         pieces += [b"," * (index - position), cell]
         position = index
     return b"".join(pieces) + b"," * (width - 1 - position) + _LINE_END
+
+
+def _sparse_rows(lines: Iterator[str]) -> Iterator[list[tuple[int, str]]]:
+    """What `_line` takes, for each row that is not empty. The csv module would build every empty cell."""
+    for line in lines:
+        if '"' in line:  # the row may go on in the next lines
+            yield [it for it in enumerate(next(csv.reader(itertools.chain([line], lines)))) if it[1]]
+        elif found := _CELL.findall(line.rstrip(",\r\n")):
+            yield list(zip(itertools.accumulate(len(gap) for gap, _ in found), (it for _, it in found), strict=True))
 
 
 class Table:
@@ -133,14 +143,14 @@ class Table:
 
     def _rewrite(self, rows: list[dict[str, Any]]) -> None:
         self.size, self.rewrites = -1, self.rewrites + 1
-        stored = csv.reader(self._stored_lines())
-        names = next(filter(None, stored), [])
+        stored = self._stored_lines()
+        names = next(filter(None, csv.reader(stored)), [])
         self.columns = {name: index for index, name in enumerate(sorted(set(names).union(*rows)))}
         places = [self.columns[name] for name in names]
         with files.atomic_write(self.path) as file:
             size = self.header_size = file.write(_encode([self.columns]))
-            for row in filter(None, stored):
-                cells = zip(itertools.compress(places, row), filter(None, row), strict=False)
+            for row in _sparse_rows(stored):
+                cells = ((places[index], cell) for index, cell in row if index < len(places))
                 size += file.write(_line(cells, len(self.columns)))
             size += file.write(self._lines(rows))
         self.size, self.room, self.is_ragged = size, 0, False
