@@ -11,6 +11,7 @@ import hashlib
 import json
 import logging
 import os
+import pathlib
 import random
 import shutil
 import sys
@@ -189,6 +190,7 @@ def numbers(metrics):
 class Trace:
     hooks: list = dataclasses.field(default_factory=list)
     rows: list = dataclasses.field(default_factory=list)
+    saves: list = dataclasses.field(default_factory=list)
 
 
 def make_model(plan, trace):
@@ -318,7 +320,7 @@ def make_model(plan, trace):
                     OLD or trainer.estimated_stepping_batches,
                 ]
                 self.log("at_end", 2.0)
-            trace.hooks.append(facts)
+            (trace.saves if name == "on_save_checkpoint" else trace.hooks).append(facts)
             return -1 if name == "on_train_batch_start" and plan["event"] == "minus_one" and args[1] == 3 else None
 
         return record
@@ -403,19 +405,20 @@ def run(seed, folder, kept):
     model, trainer = make_model(plan, trace), make_trainer()
     trainer.fit(model, **make_data(plan, trace))
     result = {"fit": summary(trainer, model)}
-    best = trainer.checkpoint_callback.best_model_path
+    if best := trainer.checkpoint_callback.best_model_path:
+        result["fit"]["keys"] = sorted(set(torch.load(best, weights_only=False)) - {"fulmen"})
+    if not os.path.exists(kept):  # the first call's best, or an empty file if it had none
+        pathlib.Path(kept).write_bytes(pathlib.Path(best).read_bytes() if best else b"")
+    best = kept if os.path.getsize(kept) else None
     longer = {"max_epochs": 5} if "max_epochs" in flags else {"max_steps": 14}
     if plan["then"] == "fit_again" and not trainer.should_stop:
         trainer.fit_loop.max_epochs, trainer.fit_loop.epoch_loop.max_steps = 5, 20
         trainer.fit(model, **make_data(plan, trace))
         result["again"] = summary(trainer, model)
     elif plan["then"] == "test_best" and best:
-        result["keys"] = sorted(set(torch.load(best, weights_only=False)) - {"fulmen"})
         fresh = make_trainer()
         result["best"] = fresh.test(model, val_data("one"), ckpt_path=best, verbose=False), fresh.global_step
     elif plan["then"] == "resume" and best:
-        if not os.path.exists(kept):
-            shutil.copy(best, kept)
         for name in os.listdir(folder):
             os.remove(os.path.join(folder, name))
         # Lightning repeats or skips an epoch's hooks as it resumes, so from here on only the outcome is compared.

@@ -6,7 +6,6 @@ import pathlib
 import pytest
 from test_random_programs import differences
 
-
 # Lightning leaves these programs' final weights in no file. By name, the file that holds them here.
 SAVED_ENDS = {
     "flags {'val_check_interval': 2.0}": "epoch=1-step=6.ckpt",

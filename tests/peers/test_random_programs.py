@@ -1,5 +1,7 @@
 """Programs drawn from seeds behave on fulmen as on Lightning: hooks, logs, files and weights."""
 
+import ast
+import itertools
 import json
 import math
 import os
@@ -26,6 +28,26 @@ def differences(theirs, ours, path=""):
         yield f"{path}: {str(theirs)[:300]} against our {str(ours)[:300]}"
 
 
+def saves_are_corrected(record):
+    """Whether Lightning leaves the end unsaved, skips a save, or may rank by an old score. See docs/saving.md."""
+    (plan, flags), trace = ast.literal_eval(record["program"]), record["trace"]
+    saver, fits = plan["saver"], [trace[name] for name in ("fit", "again") if name in trace]
+    at_validation = "check_val_every_n_epoch" in flags or saver.get("save_on_train_epoch_end") is False
+    if at_validation and (not plan["val"] or plan["event"] == "minus_one" or "every_n_epochs" in saver):
+        return True
+    if "monitor" in saver:
+        is_cut = "max_steps" in flags or plan["event"] in ("minus_one", "should_stop") or "again" in trace
+        return is_cut or "every_n_train_steps" in saver or not trace["fit"]["files"]
+    jumps = "every_n_train_steps" in saver and plan["style"] in ("manual", "two", "turns", "tbptt")
+    return jumps or not all(f"step={it['position'][1]}." in "".join(it["files"]) for it in fits)
+
+
+def drop_saves(trace):
+    trace.pop("saves", None)
+    for name, key in itertools.product(("fit", "again"), ("files", "keys")):
+        trace.get(name, {}).pop(key, None)
+
+
 @pytest.mark.parametrize("dialect", ["2", "1.9"])
 def test_one_process(run_on, tmp_path, dialect):
     arguments = (HERE / "random_programs.py", dialect, 0, SEEDS, tmp_path)
@@ -39,6 +61,10 @@ def test_one_process(run_on, tmp_path, dialect):
     )
     valid = [pair for pair in zip(theirs, ours, strict=True) if "error" not in pair[0]["trace"]]
     assert len(valid) > 0.9 * SEEDS
+    corrected = [pair for pair in valid if saves_are_corrected(pair[0])]
+    assert len(corrected) < 0.8 * len(valid)
+    for record in itertools.chain(*corrected):
+        drop_saves(record["trace"])
     found = {(first["seed"], first["program"]): next(differences(first, second), None) for first, second in valid}
     assert not any(found.values()), "\n".join(f"{program}\n{it}" for program, it in found.items() if it)
 

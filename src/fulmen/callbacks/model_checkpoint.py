@@ -350,6 +350,10 @@ class ModelCheckpoint(CheckpointRanking, Checkpoint):
         if has_nothing or (not is_scored and (has_room or self.save_top_k == -1)):
             self._save_unranked(trainer, candidates)
 
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.fast_dev_run and not trainer.dialect.always_rewrites_last:  # a 2.x program may go on to load "last"
+            self._save_last_checkpoint(trainer, self._monitor_candidates(trainer))
+
     def save_changed_weights(self, trainer: Trainer) -> bool:
         """Save weights that `on_train_end` has changed, in a file of their own. False if only the best are wanted."""
         if not (self.save_last or (self._is_on() and self.monitor is None)):

@@ -68,6 +68,9 @@ def saving_changed_weights(trainer: Trainer) -> Iterator[None]:
     yield
     if before is not None and trainer.strategy.reduce_boolean_decision(before != frozen.checksums(module), all=False):
         any(saver.save_changed_weights(trainer) for saver in _savers(trainer))
+        loop = trainer.fit_loop
+        if loop.stopped_at is not None and loop.stopped_at["progress"]["is_last_batch"]:
+            loop.stopped_at = None  # or resuming from a later save would validate these weights as that step's
 
 
 def _has_users_hook(owner: Any) -> bool:
