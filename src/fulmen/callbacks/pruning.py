@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import inspect
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +13,7 @@ from fulmen._torch.private import pruned_names
 from fulmen.core.callback import Callback
 from fulmen.dialect import current_dialect
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
+from fulmen.utilities.overrides import signature_of
 from fulmen.utilities.rank_zero import rank_zero_info
 
 if TYPE_CHECKING:
@@ -94,9 +94,9 @@ class ModelPruning(Callback):
             raise MisconfigurationException(f"{method.__name__} prunes per layer: set `use_global_unstructured=False`.")
         self.pruning_fn, self._global_kwargs = method, {}
         for keyword, argument, value in (("dim", "pruning_dim", dim), ("n", "pruning_norm", norm)):
-            if keyword in inspect.signature(method).parameters and value is not None:
+            if keyword in signature_of(method).parameters and value is not None:
                 self._global_kwargs[keyword] = value
-            elif keyword in inspect.signature(method).parameters and method in _METHODS.values():
+            elif keyword in signature_of(method).parameters and method in _METHODS.values():
                 raise MisconfigurationException(f"{method.__name__} needs `{argument}`.")
 
     def filter_parameters_to_prune(self, parameters_to_prune: Targets = ()) -> Targets:

@@ -14,6 +14,8 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from fulmen.utilities.overrides import signature_of
+
 _TRUE, _FALSE = ("y", "yes", "t", "true", "on", "1"), ("n", "no", "f", "false", "off", "0")
 
 
@@ -44,7 +46,7 @@ def _int_or_float(text: str) -> int | float:
 
 
 def _parameters(cls: type) -> list[inspect.Parameter]:
-    own = inspect.signature(cls.__init__)  # type: ignore[misc]
+    own = signature_of(cls.__init__)  # type: ignore[misc]
     with contextlib.suppress(NameError, TypeError):
         own = inspect.signature(cls.__init__, eval_str=True)  # type: ignore[misc]
     found = cls._command_line_parameters(own.parameters) if issubclass(cls, ArgparseMethods) else own.parameters

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +13,7 @@ from fulmen.core.hparams import HyperparametersMixin
 from fulmen.core.loading import class_only, load_from_checkpoint
 from fulmen.data.combined import CombinedLoader
 from fulmen.data.sizes import sized_len
-from fulmen.utilities.overrides import is_overridden
+from fulmen.utilities.overrides import is_overridden, signature_of
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -47,7 +46,7 @@ class LightningDataModule(DataHooks, HyperparametersMixin, ArgparseMethods):
         **datamodule_kwargs: Any,
     ) -> Self:
         """A data module with a loader for each data set given. The training one is shuffled."""
-        parameters = inspect.signature(cls.__init__).parameters
+        parameters = signature_of(cls.__init__).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         shared = {"batch_size": batch_size, "num_workers": num_workers}
         instance = cls(**{key: it for key, it in shared.items() if takes_any or key in parameters}, **datamodule_kwargs)

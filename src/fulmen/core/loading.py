@@ -3,7 +3,6 @@
 import difflib
 import functools
 import importlib
-import inspect
 import os
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +15,7 @@ from fulmen.runtime.deepspeed import files as engine_files
 from fulmen.runtime.state import load_plain_state_dict
 from fulmen.storage import hparams_files, secrets, serialization, shards
 from fulmen.utilities.apply_func import move_data_to_device
-from fulmen.utilities.overrides import is_overridden
+from fulmen.utilities.overrides import is_overridden, signature_of
 from fulmen.utilities.parsing import AttributeDict
 from fulmen.utilities.rank_zero import rank_zero_warn
 
@@ -88,7 +87,7 @@ def _construct(cls: Any, checkpoint: dict[str, Any], overrides: dict[str, Any], 
         )
     saved = saved if trusted else hparams_files.disarmed(saved, "The checkpoint")  # text may have become a config
 
-    parameters = inspect.signature(cls.__init__).parameters
+    parameters = signature_of(cls.__init__).parameters
     named = [name for name, it in parameters.items() if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)][1:]
     whole = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_NAME)
     arguments = {**({whole: saved} if whole in named else saved), **overrides}

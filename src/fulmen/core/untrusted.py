@@ -11,6 +11,7 @@ from typing import Any
 from fulmen.core.datamodule import LightningDataModule
 from fulmen.names import paths
 from fulmen.storage import known
+from fulmen.utilities.overrides import signature_of
 
 
 class _Gate:
@@ -37,7 +38,7 @@ class _Gate:
         for function in [vars(it).get("__init__") for it in value.__mro__] if isinstance(value, type) else [value]:
             if not inspect.isfunction(function):
                 continue
-            for parameter in inspect.signature(function).parameters.values():
+            for parameter in signature_of(function).parameters.values():
                 self.defaults.append(parameter.default)
                 self._admit_annotation([parameter.annotation, type(parameter.default)])
             with contextlib.suppress(Exception):  # annotations that are text may name what only a type checker sees

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import inspect
 import math
 import os
 import zlib
@@ -24,6 +23,7 @@ from fulmen.data.sizes import has_iterable_dataset, has_len, sized_len
 from fulmen.dialect import current_dialect
 from fulmen.runtime.ranks.control import compare_with_others
 from fulmen.utilities.exceptions import MisconfigurationException
+from fulmen.utilities.overrides import signature_of
 from fulmen.utilities.seed import isolate_rng
 
 _STOCK_ORDERS = [it.__iter__ for it in (SequentialSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler)]
@@ -131,7 +131,7 @@ def with_attributes(loader: DataLoader, **attributes: Any) -> DataLoader:
 
 def _constructor_arguments(batch_sampler: Any) -> dict[str, Any] | None:
     """The arguments besides `sampler` that build this batch sampler again, if it has kept them all."""
-    parameters = list(inspect.signature(type(batch_sampler)).parameters.values())
+    parameters = list(signature_of(type(batch_sampler)).parameters.values())
     names = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
     arguments = {name: getattr(batch_sampler, name) for name in names if hasattr(batch_sampler, name)}
     return arguments if "sampler" in names and len({*arguments, "sampler"}) == len(parameters) else None
@@ -328,10 +328,10 @@ def reads_its_samplers(loader: DataLoader) -> bool:
 
 def built_anew(loader: DataLoader, has_plain_batches: bool) -> DataLoader:
     """Call the constructor of the loader's class again, with the loader's attributes as its arguments."""
-    own = inspect.signature(type(loader)).parameters
+    own = signature_of(type(loader)).parameters
     names = [name for name, it in own.items() if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)]
     if any(it.kind is it.VAR_KEYWORD for it in own.values()):
-        names += inspect.signature(DataLoader).parameters
+        names += signature_of(DataLoader).parameters
     order: dict[str, Any] = {"batch_sampler": loader.batch_sampler}
     if has_plain_batches:
         order = {name: getattr(loader, name) for name in ("sampler", "batch_size", "drop_last")}

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -40,7 +39,7 @@ from fulmen.runtime.strategies.ddp import DDPStrategy
 from fulmen.utilities.apply_func import apply_to_collection, move_data_to_device, read_scalars
 from fulmen.utilities.exceptions import check_choice
 from fulmen.utilities.imports import entry_point_callbacks
-from fulmen.utilities.overrides import accepted, parameters_of
+from fulmen.utilities.overrides import accepted, parameters_of, signature_of
 from fulmen.utilities.rank_zero import rank_zero_deprecation, rank_zero_warn
 from fulmen.utilities.seed import pl_worker_init_function, seed_everything
 from fulmen.utilities.types import PathLike
@@ -157,7 +156,7 @@ class Fabric:
             raise TypeError(f"{type(self).__name__} has a run() method, which launches by itself. Call that instead.")
         if function is None and getattr(self._strategy.launcher, "returns_results", False):
             raise TypeError("Spawned and forked ranks need a function to run: call `fabric.launch(function)`.")
-        if function is not None and not (callable(function) and inspect.signature(function).parameters):
+        if function is not None and not (callable(function) and signature_of(function).parameters):
             raise TypeError(f"launch() takes a function whose first parameter is the Fabric, not {function!r}.")
         return self._launch(function, *args, **kwargs)
 
@@ -406,7 +405,7 @@ class Fabric:
             check_choice("A key of filter", key, state, ValueError)
         orders = [buckets.recorded_order(module._forward_module) for module in _stand_ins(state, _FabricModule)]
         state = collect_state(dict(state), functools.partial(self._savable, orders))
-        if "state" in inspect.signature(self._strategy.save_checkpoint).parameters:
+        if "state" in signature_of(self._strategy.save_checkpoint).parameters:
             self._strategy.save_checkpoint(path=path, state=state, filter=filter)
         else:
             self._strategy.save_checkpoint(collect_state(state, self._strategy._state_of), path)
@@ -452,9 +451,7 @@ class Fabric:
 
     def _load(self, path: PathLike, weights_only: bool | None, state: Any, strict: bool) -> dict[str, Any]:
         load = self._strategy.load_checkpoint
-        if "checkpoint_path" in inspect.signature(load).parameters or (
-            state is None and not accepted(load, state=None)
-        ):
+        if "checkpoint_path" in signature_of(load).parameters or (state is None and not accepted(load, state=None)):
             return load(path, **accepted(load, state=state, weights_only=weights_only))  # a strategy for 1.9
         return load(path=path, state=state, strict=strict, **accepted(load, weights_only=weights_only))
 

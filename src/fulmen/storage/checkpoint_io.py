@@ -1,7 +1,6 @@
 """Where and how a checkpoint dictionary is stored. The strategy decides who calls these."""
 
 import copy
-import inspect
 import os
 from abc import ABC, abstractmethod
 from collections import deque
@@ -14,6 +13,7 @@ import torch
 from fulmen._torch.private import is_dtensor
 from fulmen.storage import files, serialization
 from fulmen.storage.files import AnyPath
+from fulmen.utilities.overrides import signature_of
 from fulmen.utilities.rank_zero import log, rank_zero_warn
 
 
@@ -57,7 +57,7 @@ def _keep_on_cpu(storage: Any, location: str) -> Any:
 
 def load_through(io: CheckpointIO, path: AnyPath, **options: Any) -> dict[str, Any]:
     """Call `io.load_checkpoint` without the options left at None, which older subclasses do not take."""
-    parameters = inspect.signature(io.load_checkpoint).parameters
+    parameters = signature_of(io.load_checkpoint).parameters
     given = {name: value for name, value in options.items() if value is not None}
     takes_it = "weights_only" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     if not takes_it and given.pop("weights_only", False):

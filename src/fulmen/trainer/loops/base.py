@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from fulmen.trainer.context import RunContext
 from fulmen.trainer.progress import Progress, ProgressView
 from fulmen.utilities.exceptions import BadTypeError
+from fulmen.utilities.overrides import signature_of
 
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
@@ -84,8 +84,8 @@ def built_like(old: Any, new: Any) -> Any:
     """For `replace`: `new` if it is a loop, and if it is a class, an instance with the arguments of the old loop."""
     if not isinstance(new, type):
         return new
-    names = list(inspect.signature(type(old)).parameters)
-    if list(inspect.signature(new).parameters) != names:
+    names = list(signature_of(type(old)).parameters)
+    if list(signature_of(new).parameters) != names:
         raise BadTypeError(
             f"{new.__name__} must take the arguments of {type(old).__name__}, {names}. Or pass an instance."
         )
