@@ -117,7 +117,7 @@ def is_map_loader(loader: Any) -> bool:
 
 def index_sampler(loader: DataLoader) -> Any:
     """The sampler that decides the order: the one inside the batch sampler, if it has one."""
-    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    sampler: Any = getattr(loader.batch_sampler, "sampler", loader.sampler)
     is_wrapped = loader.batch_sampler is not None and isinstance(sampler, BatchSampler)  # to repeat its batches, say
     return sampler.sampler if is_wrapped else sampler
 

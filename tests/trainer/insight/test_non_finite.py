@@ -49,7 +49,7 @@ def test_one_warning_names_the_first_bad_step():
 
 def test_a_dead_fit_ends_and_is_recorded_so():
     flags = {"log_every_n_steps": 3, "max_epochs": 9, "min_epochs": 9}
-    with pytest.warns(UserWarning, match="first in step 4.*The fit ends here"):
+    with pytest.warns(UserWarning, match="first in step 4.*That ends the fit"):
         trainer = fitted(Small(), data(bad=4), callbacks=[ModelCheckpoint("run/saved")], **flags)
     (record,) = [path for path in Path().rglob("*.json") if trainer.run_id in path.name]
     assert (trainer.diverged, trainer.global_step, json.loads(record.read_text())["status"]) == (True, 8, "diverged")

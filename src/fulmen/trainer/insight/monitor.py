@@ -45,7 +45,7 @@ class Monitor:
     def __init__(self, context: RunContext, ends_dead_fit: bool = True) -> None:
         self.context = context
         self.ends_dead_fit = ends_dead_fit and context.options.on_nonfinite == "end"
-        self._began_with_nan = self._is_dead = False
+        self._began_with_nan = self._is_dead = self._has_told_of_end = False
         self._since_last_chance = 0  # batches since a check that could have ended the fit
         self._first_bad_loss: int | None = None  # the step from which no check has found all losses finite
         self.losses: list[tuple[int, Any]] = []  # the step and the outputs' loss of each batch since the last check
@@ -55,7 +55,8 @@ class Monitor:
 
     def begin_training(self) -> None:
         """A weight may hold NaN from the start, as a placeholder. Then only the loss can show that the fit is dead."""
-        self._began_with_nan, self._is_dead, self._first_bad_loss = False, False, None
+        self._began_with_nan = self._is_dead = self._has_told_of_end = False
+        self._first_bad_loss = None
         if self.ends_dead_fit and self._is_watched():
             self._send_for_verdicts([], self.context.strategy.root_device)
 
@@ -147,7 +148,8 @@ class Monitor:
         self._first_bad_loss = step if loss_is_bad else None
         weights_are_bad = weights_are_bad and (loss_is_bad or not self._began_with_nan)
         self._is_dead = weights_are_bad and self.ends_dead_fit and may_end_fit
-        if self._is_dead or ((loss_is_bad or weights_are_bad) and "not finite" not in self.context.notices):
+        is_news = (loss_is_bad or weights_are_bad) and "not finite" not in self.context.notices
+        if is_news or (weights_are_bad and self.ends_dead_fit and not self._has_told_of_end):
             self._report(step, loss_is_bad, weights_are_bad)
         if self._is_dead and self.context.strategy.world_size == 1:
             self.end_fit()
@@ -164,6 +166,7 @@ class Monitor:
             found += ", and the weights now hold NaN." if weights_are_bad else "."
         else:
             found = f"A gradient{rank} was not finite in step {step} or shortly before: the weights now hold NaN."
-        found += " The fit ends here." if self._is_dead else ""
+        self._has_told_of_end = weights_are_bad and self.ends_dead_fit
+        found += f" That ends the fit within {_MOST_BATCHES} batches." if self._has_told_of_end else ""
         advice = "Trainer(on_nonfinite='stop') finds the layer where it begins, and 'skip' leaves such updates out."
         warn(f"{found} {advice}", PossibleUserWarning)

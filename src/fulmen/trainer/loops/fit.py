@@ -250,7 +250,7 @@ class FitLoop(Loop):
     def _reason_to_stop(self) -> str | None:
         progress = self.progress
         if self.context.diverged:
-            return "the weights hold NaN"
+            return "the run has diverged"
         if self.max_batches == 0:
             return "there are no training batches"
         if self.max_steps != -1 and progress.global_step >= self.max_steps:
