@@ -7,7 +7,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from fulmen.names import finder
+from fulmen.names import finder, paths
 
 if TYPE_CHECKING:
     from fulmen import (  # type: ignore[attr-defined]  # noqa: F401
@@ -79,7 +79,8 @@ def _fetch(name: str) -> Any:
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    with paths.collector_paused():
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     return globals()[name]
 
 

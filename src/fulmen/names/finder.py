@@ -13,6 +13,9 @@ from fulmen.dialect import current_dialect
 from fulmen.names import paths, stored
 from fulmen.names.paths import ROOTS
 
+# Projects take `rank_zero_only` from this module, and count on Lightning's import to set its rank.
+_RANK_OF_UTILITIES = "lightning_utilities.core.rank_zero"
+
 _served_roots: set[str] = set()
 _renamed_modules: set[str] = set()
 _own_module_of: dict[type, str] = {}
@@ -32,6 +35,8 @@ class _Finder:
             if own is not None and own.origin is not None:
                 return own
             return _spec(fullname) if _place(fullname) in paths.table() or stored.is_old_module(fullname) else None
+        if fullname == _RANK_OF_UTILITIES and any(map(is_served, ROOTS)):
+            return _telling_the_rank(importlib.machinery.PathFinder.find_spec(fullname, path))
         if fullname.partition(".")[0] not in _served_roots:
             return None
         if paths.split(fullname) in paths.table():
@@ -63,11 +68,22 @@ _finder = _Finder()
 
 
 def _tell_utilities_the_rank() -> None:
-    """Projects take `rank_zero_only` from `lightning_utilities`, and count on Lightning's import to set its rank."""
-    if importlib.util.find_spec("lightning_utilities") is not None:
-        importlib.import_module("lightning_utilities.core.rank_zero")
+    if _RANK_OF_UTILITIES in sys.modules:
         ours = paths.table()["fabric.utilities.rank_zero"]["rank_zero_only"].load()
         ours.rank = ours.rank
+
+
+def _telling_the_rank(spec: Any) -> ModuleSpec | None:
+    """Set the rank as soon as the module has run. To import it ourselves would slow every program's start."""
+    if spec is not None:
+        run = spec.loader.exec_module
+
+        def run_and_tell(module: types.ModuleType) -> None:
+            run(module)
+            _tell_utilities_the_rank()
+
+        spec.loader.exec_module = run_and_tell
+    return spec
 
 
 def install(roots: Iterable[str]) -> None:
@@ -95,8 +111,9 @@ def attribute(module: str, name: str) -> Any:
     row = paths.find(place, name)
     if row is None:
         raise AttributeError(_lacking(module, name) if name[:2] != "__" else name)
-    value = row.load()
-    _rename_classes()
+    with paths.collector_paused():
+        value = row.load()
+        _rename_classes()
     return value
 
 

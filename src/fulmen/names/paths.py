@@ -1,10 +1,12 @@
 """Reads `paths.txt`, the table from Lightning's import paths to our modules. It imports those only on demand."""
 
+import contextlib
 import functools
+import gc
 import importlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 # A place is an import path without its root: "pytorch.callbacks" under both `lightning` and `pytorch_lightning`.
@@ -29,6 +31,18 @@ class Row(NamedTuple):
 
     def load(self) -> Any:
         return getattr(importlib.import_module(f"fulmen.{self.home}"), self.attribute)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For loading our modules, which makes no garbage. A collection then walks all of torch's objects for nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @functools.cache

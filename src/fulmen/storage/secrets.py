@@ -13,8 +13,8 @@ from typing import Any
 
 MASK = "<hidden>"
 
-_TOKEN = re.compile(
-    r"""(?<![A-Za-z0-9])(?:
+# The patterns stay text, and `re` compiles each on first use: compiling them all would slow every import.
+_TOKEN = r"""(?x)(?<![A-Za-z0-9])(?:
         hf_[A-Za-z0-9]{30,} | api_org_[A-Za-z0-9]{30,}                      # Hugging Face
       | gh[pousr]_[A-Za-z0-9]{30,} | github_pat_\w{30,} | glpat-[\w-]{20,}  # GitHub, GitLab
       | sk-(?:proj|ant|svcacct|admin|or)-[\w-]{20,} | sk-[A-Za-z0-9]{32,}   # OpenAI, Anthropic
@@ -24,22 +24,18 @@ _TOKEN = re.compile(
       | wandb_v1_\w{30,} | pypi-AgE[\w-]{30,} | dapi[0-9a-f]{32} | (?:gsk|npm|r8)_[A-Za-z0-9]{35,}
       | (?<![_-])eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{10,}                   # a JSON web token
       | -----BEGIN[A-Z ]{0,20}PRIVATE\ KEY-----(?s:.*?)(?:-----END[A-Z ]{0,20}PRIVATE\ KEY-----|\Z)
-    )""",
-    re.VERBOSE,
-)
-_URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,200}:)(?!\$\{)[^\s/]{1,500}(?=@)")
-_URL_SIGNATURE = re.compile(r"([?&](?:sig|signature|x-amz-signature|x-goog-signature)=)[^\s&\"']+", re.IGNORECASE)
-_BEARER = re.compile(r"\b(Bearer |Authorization['\"]?: ['\"]?(?:Basic|[Tt]oken) )[\w.~+/=-]{8,}")
-_ASSIGNED_NAME = re.compile(r"""(?<![\w.-])([\w.-]{1,100})["']?[ \t]{0,3}[=:][ \t]{0,3}""")
-_ASSIGNED_VALUE = re.compile(r""""([^"\n]*)"|'([^'\n]*)'|([^\s,;&"')\]}]+)""")
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_LOOKS_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9+=_-]{20,}")
+    )"""
+_URL_PASSWORD = r"(://[^\s/:@]{0,200}:)(?!\$\{)[^\s/]{1,500}(?=@)"
+_URL_SIGNATURE = r"(?i)([?&](?:sig|signature|x-amz-signature|x-goog-signature)=)[^\s&\"']+"
+_BEARER = r"\b(Bearer |Authorization['\"]?: ['\"]?(?:Basic|[Tt]oken) )[\w.~+/=-]{8,}"
+_ASSIGNED_NAME = r"""(?<![\w.-])([\w.-]{1,100})["']?[ \t]{0,3}[=:][ \t]{0,3}"""
+_ASSIGNED_VALUE = r""""([^"\n]*)"|'([^'\n]*)'|([^\s,;&"')\]}]+)"""
+_WORD = r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+"
+_LOOKS_RANDOM = r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9+=_-]{20,}"
 
-_SECRET_NOUN = re.compile(
-    r"pass(word|wd|phrase)|pwd|secret|credentials?|authorization|(api|auth|access|secret)(key|token)"
-)
+_SECRET_NOUN = r"pass(word|wd|phrase)|pwd|secret|credentials?|authorization|(api|auth|access|secret)(key|token)"
 # "token" and "key" are everyday words in machine learning, as in `pad_token` and `image_key`.
-_ISSUER = re.compile(
+_ISSUER = (
     "api|access|o?auth|bearer|refresh|session|secret|private|licen[cs]e|encryption|signing|account|subscription"
     "|client|service|app|bot|security|hf|hub|huggingface|wandb|comet|neptune|mlflow|tracking|gh|git(hub|lab)?"
     "|slack|telegram|discord|openai|anthropic|aws|azure|gcp|kaggle|databricks"
@@ -52,36 +48,36 @@ def is_secret(name: Any, value: Any) -> bool:
     """Whether a setting of this name holds a credential. A switch, or a reference such as `${oc.env:KEY}`, is none."""
     if not isinstance(name, str) or not isinstance(value, (str, bytes, int)):
         return False
-    *before, noun = [word.lower() for word in _WORD.findall(name)] or [""]
+    *before, noun = [word.lower() for word in re.findall(_WORD, name)] or [""]
     text = str(value)
     if text.lower() in _NO_VALUES or text.startswith("${"):
         return False
-    if _SECRET_NOUN.fullmatch(noun):
+    if re.fullmatch(_SECRET_NOUN, noun):
         return noun in ("password", "passwd") or not isinstance(value, int)
     if noun not in ("token", "key") or isinstance(value, int):
         return False
-    is_issued = _ISSUER.fullmatch(before[-1]) if before else noun == "token" and len(text) >= 8
-    return bool(is_issued or _LOOKS_RANDOM.fullmatch(text))
+    is_issued = re.fullmatch(_ISSUER, before[-1]) if before else noun == "token" and len(text) >= 8
+    return bool(is_issued or re.fullmatch(_LOOKS_RANDOM, text))
 
 
 def mask_tokens(text: str) -> str:
     """Mask what is a credential beyond doubt: a token of a known form, or a URL's password or signature."""
     if len(text) < _SHORTEST_TOKEN:  # a vocabulary among the hyperparameters has many such
         return text
-    text = _TOKEN.sub(MASK, text)
+    text = re.sub(_TOKEN, MASK, text)
     for pattern in (_URL_PASSWORD, _URL_SIGNATURE):
-        text = pattern.sub(rf"\1{MASK}", text)
+        text = re.sub(pattern, rf"\1{MASK}", text)
     return text
 
 
 def mask_text(text: str) -> str:
     """Mask tokens, and the values in `api_key=...`, `"password": "..."` and `Bearer ...`."""
-    text = _BEARER.sub(rf"\1{MASK}", mask_tokens(text))
+    text = re.sub(_BEARER, rf"\1{MASK}", mask_tokens(text))
     pieces, done = [], 0
-    for name in _ASSIGNED_NAME.finditer(text):
+    for name in re.finditer(_ASSIGNED_NAME, text):
         if name.start() < done or not is_secret(name[1], "a1" * 10):  # no value would be a secret under this name
             continue
-        value = _ASSIGNED_VALUE.match(text, name.end())
+        value = re.compile(_ASSIGNED_VALUE).match(text, name.end())
         if value and value.lastindex and is_secret(name[1], value[value.lastindex]):
             pieces += [text[done : value.start(value.lastindex)], MASK]
             done = value.end(value.lastindex)

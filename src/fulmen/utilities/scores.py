@@ -2,15 +2,15 @@
 
 import re
 
-_WORD = re.compile(r"[a-z]+\d*|\d+")
-_CAMEL_JOINT = re.compile(r"(?<=[a-z]{2})(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
-_SCORE = re.compile(
+_WORD = r"[a-z]+\d*|\d+"
+_CAMEL_JOINT = r"(?<=[a-z]{2})(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})"
+_SCORE = (
     r"(val|test|train)?(b?acc|accuracy|auc|auroc|auprc|aupr|rocauc|precision|recall|specificity|sensitivity"
     r"|m?iou|jaccard|m?dice|m?ap|(sacre)?bleu|rouge(l|lsum)?|meteor|cider|psnr|(ms)?ssim|ndcg|mrr|mcc|kappa|reward"
     r"|pearsonr?|spearmanr?|fbeta|fscore|fmeasure|top)\d*|f1|f2|r2"
 )
 # A word that turns a score round, or makes it part of a cost: "dice_loss", "neg_acc", "one_minus_iou".
-_COST = re.compile(
+_COST = (
     r".*loss(es)?\d*|err(ors?)?\d*|neg(ative)?|minus|inv(erse)?|[rn]?mse|mae|mape|nll|b?ce|entropy|focal|l[12]|cost"
     r"|penalty|gap|drop|diff(erence)?|delta|dist(ance)?|std|var(iance)?|regret|miss(es)?|time|eer|kld?|reg"
 )
@@ -18,8 +18,8 @@ _COST = re.compile(
 
 def default_mode(monitor: str | None) -> str:
     """Return "max" for a name that is plainly a score, such as "val_acc" or "val/mIoU", and else "min"."""
-    name = _CAMEL_JOINT.sub("_", (monitor or "").replace("IoU", "Iou")).lower()
-    words = _WORD.findall(name)
-    is_score = any(_SCORE.fullmatch(word) for word in words if word != "top")
-    is_turned = any(map(_COST.fullmatch, words)) or re.search(r"(^|[/_ ])1?-|^1_", name)
+    name = re.sub(_CAMEL_JOINT, "_", (monitor or "").replace("IoU", "Iou")).lower()
+    words = re.findall(_WORD, name)
+    is_score = any(re.fullmatch(_SCORE, word) for word in words if word != "top")
+    is_turned = any(re.fullmatch(_COST, word) for word in words) or re.search(r"(^|[/_ ])1?-|^1_", name)
     return "max" if is_score and not is_turned else "min"
