@@ -90,9 +90,7 @@ def _identified(trainer: Trainer, request: Request) -> Iterator[None]:
     request.identity, earlier = identify(trainer, request.ckpt_path), request.context.run
     goes_on = earlier is not None and request.ckpt_path is None and trainer.progress.total_batches > 0
     request.context.run = earlier if goes_on else None
-    fit = count_fit(
-        trainer, request.identity, locate.may_resume(request.ckpt_path), earlier.identity if goes_on else None
-    )
+    fit = count_fit(trainer, request.identity, request.ckpt_path is not None, earlier.identity if goes_on else None)
     yield
     fit.is_finished = True
     if not trainer.progress.total_batches and not trainer.global_step:

@@ -34,8 +34,8 @@ def array_task() -> str:
 
 
 def may_be_restarted() -> bool:
-    """Whether a fit looks for an earlier start of its job, though it was given no `ckpt_path`."""
-    return SLURMEnvironment.detect() or (bool(job()) and any(restarts()))
+    """Whether a fit looks for an earlier start of its job, though it was given no `ckpt_path`. All ranks agree."""
+    return SLURMEnvironment.detect() or bool(job())
 
 
 def requeue_path(folder: str, run_id: str) -> str:

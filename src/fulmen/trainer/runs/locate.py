@@ -57,11 +57,6 @@ def best_path(trainer: Trainer) -> str:
     raise ValueError(f"There is no best checkpoint: {why}. Pass the model, or the path of a checkpoint.")
 
 
-def may_resume(ckpt_path: Any) -> bool:
-    """Whether a fit looks for a checkpoint. A job that its scheduler has started again does so unasked."""
-    return ckpt_path is not None or jobs.may_be_restarted()
-
-
 def _on_rank_zero(trainer: Trainer, function: Callable[[], Result]) -> Result:
     """Give every rank the function's result, or its error."""
     outcome: Any = None
@@ -167,8 +162,11 @@ def _use_folders(trainer: Trainer, folders: list[str]) -> None:
 
 def _choose(trainer: Trainer, ckpt_path: Any, identity: Identity) -> Choice:
     fitting, fn = trainer.state.fn == "fit", getattr(trainer.state.fn, "value", "")
+    if fitting and jobs.may_be_restarted():  # torchrun's agents each count only the failures on their own node
+        of_ranks = trainer.strategy.exchange(jobs.restarts(), "counting restarts")
+        identity.restarts = [sum(counts) for counts in zip(*of_ranks, strict=True)]
     is_trial = trainer.fast_dev_run or any(getattr(it, "_early_exit", False) for it in trainer.callbacks)  # the Tuner's
-    if ckpt_path is None and (is_trial or not (fitting and may_resume(None))):
+    if ckpt_path is None and (is_trial or not (fitting and jobs.may_be_restarted())):
         return Choice()
     has_fitted = trainer.fast_dev_run or trainer.run_id
     if ckpt_path == "best" and (has_fitted or getattr(trainer.checkpoint_callback, "best_model_path", True)):

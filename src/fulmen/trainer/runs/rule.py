@@ -144,7 +144,8 @@ def _is_restart(mine: Identity, run: Earlier) -> bool:
     if not theirs.words:  # release 0.1 noted no job
         return run.was_requeued and any(mine.restarts)
     is_same_job = bool(mine.job) and (mine.job, mine.task) == (theirs.job, theirs.task)
-    return is_same_job and (mine.restarts > theirs.restarts or (run.was_requeued and mine.program != theirs.program))
+    is_later_start = any(mine.restarts) and mine.restarts != theirs.restarts
+    return is_same_job and (is_later_start or (run.was_requeued and mine.program != theirs.program))
 
 
 def _is_restarted_with_other_draws(mine: Identity, run: Earlier) -> bool:
