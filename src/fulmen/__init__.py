@@ -72,6 +72,8 @@ finder.install(())
 # Without this, `torch.cuda.is_available()` starts the driver, and ranks that are forked later cannot use CUDA.
 # Notebooks call it all the time, and so does building a `GradScaler`.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+# Ranks that can never meet are found through torch's flight recorder. Newer releases have it on, at this size.
+os.environ.setdefault("TORCH_FR_BUFFER_SIZE", os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000"))
 
 
 def _fetch(name: str) -> Any:

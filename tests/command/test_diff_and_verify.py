@@ -68,3 +68,28 @@ def test_verify_cannot_tell_without_a_fit(capsys):
     Path("train.py").write_text("raise SystemExit('no data')")
     assert (verify.main(["train.py"]), verify.main(["missing.py"])) == (2, 2)
     assert "no data\nfulmen verify: the program failed" in capsys.readouterr().err
+
+
+ANY_DEVICES = """
+import sys, torch, fulmen as L
+from fulmen.demos import BoringModel
+
+L.seed_everything(0)
+model = BoringModel()
+model.layer = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(32, 2), torch.nn.BatchNorm1d(2))
+flags = {"global_batch_size": 12, "deterministic": True} if sys.argv[1] == "global" else {}
+trainer = L.Trainer(accelerator="cpu", devices=4, strategy="ddp_fork", max_epochs=2, limit_val_batches=0, **flags)
+trainer.fit(model, torch.utils.data.DataLoader(torch.randn(40, 32), batch_size=4, shuffle=True))
+"""
+
+
+@pytest.mark.slow
+def test_verify_compares_numbers_of_devices(capsys):
+    Path("train.py").write_text(ANY_DEVICES)
+    assert verify.main(["--devices", "1,2", "train.py", "global"]) == 0
+    said = capsys.readouterr().out
+    assert "same bits on 1 and 2 devices, over 8 updates" in said and "resumed on 1, it goes on exactly" in said
+    assert verify.main(["--devices", "1,2", "train.py", "plain"]) == 1
+    assert "The first difference is the weights before step 1." in capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        verify.main(["--devices", "3", "train.py"])

@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 from hosts import two_hosts
 from node_program import EPOCHS, SAMPLES
 
@@ -28,8 +29,9 @@ def torchrun(hosts):
     """Starts an agent on a machine."""
     endpoint = f"{hosts[0].name}:{find_free_network_port()}"
 
-    def start(host, *program, nodes="2", restarts=3, **variables):
-        timing = f"is_host={host is hosts[0]},last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=10"
+    def start(host, *program, nodes="2", restarts=3, last_call=1, **variables):
+        timing = f"is_host={host is hosts[0]},last_call_timeout={last_call}"
+        timing += ",keep_alive_interval=1,keep_alive_max_attempt=10"
         options = [f"--nnodes={nodes}", f"--max-restarts={restarts}", f"--local-addr={host.name}"]
         options += ["--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", f"--rdzv-conf={timing}"]
         # Otherwise torchrun itself fails when a new agent joins: only the first round is told the store's address.
@@ -82,6 +84,20 @@ def test_a_job_grows_and_shrinks(hosts, torchrun, pause, wait_for):
     assert first.wait(SECONDS) == 0
     outcome = result(hosts[0])
     assert (outcome["weight"], outcome["ranks"]) == (EACH_SAMPLE_ONCE, 1) and outcome["seen"] < SAMPLES
+
+
+def test_the_language_model_loses_a_node_and_ends_on_the_bits_of_one_process(hosts, torchrun, wait_for):
+    example, shared, calm = str(Path(__file__).parents[2] / "examples" / "elastic_lm.py"), Path("shared"), Path("calm")
+    program = [example, str(shared.resolve()), "--steps=40"]
+    agents = [torchrun(host, *program, nodes="1:2", last_call=8) for host in hosts]
+    wait_for(lambda: list(shared.rglob("*.ckpt")), SECONDS)
+    hosts[1].send(signal.SIGSTOP)
+    saved = torch.load(next(shared.rglob("*.ckpt")))
+    hosts[1].crash()
+    assert saved["fulmen"]["run"]["identity"]["processes"] == 2 and saved["global_step"] < 40
+    assert hosts[1].python(example, str(calm.resolve()), "--steps=40").wait(SECONDS) == 0
+    assert agents[0].wait(SECONDS) == 0 and "Resuming run" in hosts[0].log.read_text()
+    torch.testing.assert_close(torch.load(shared / "weights.pt"), torch.load(calm / "weights.pt"), rtol=0, atol=0)
 
 
 def srun(hosts, **variables):

@@ -10,6 +10,8 @@ import sys
 from fulmen import compat
 
 _PYTHONS_LONG_OPTIONS = ("--version", "--check-hash-based-pycs", "--help-")
+_TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--no-python")
+_ONE_PROCESS = ["--nproc-per-node=1", "--master-addr=127.0.0.1", "--master-port=0"]
 
 
 def main(arguments: list[str]) -> int:
@@ -27,14 +29,21 @@ def main(arguments: list[str]) -> int:
         if not name.strip():
             parser.error("--name must not be empty")
         os.environ["FULMEN_RUN_NAME"] = name
-    command = [sys.executable, *pythons]
-    if any(value is not None for value in vars(options).values()):
+    command, restarts = [sys.executable, *pythons], vars(options).pop("max_restarts")
+    starts_ranks = any(value is not None for value in vars(options).values())
+    if restarts < 0:
+        parser.error(f"--max-restarts {restarts} must be 0 or more")
+    if starts_ranks or restarts:
         if not pythons:
             parser.error("name the program to launch")
         try:
-            command = [*_torchrun(options), "--", *command]  # or torchrun would read the program's options too
-        except Exception as error:
+            placement = _placement(options) if starts_ranks else _ONE_PROCESS
+        except ValueError as error:
             parser.error(str(error))
+        os.environ["FULMEN_AGENT_PID"] = "" if os.name == "nt" else str(os.getpid())
+        command = command if starts_ranks else [sys.executable, "-m", "fulmen.command.restarted", *command]
+        # Without the "--", torchrun would read the program's options too.
+        command = [*_TORCHRUN, f"--max-restarts={restarts}", *placement, "--", *command]
     if os.name == "nt":  # there, exec starts a new process and returns to the shell at once
         signal.signal(signal.SIGINT, lambda *_: None)  # the console tells the program too, which must get to save
         return subprocess.call(command)
@@ -56,6 +65,14 @@ def _parser() -> argparse.ArgumentParser:
         help="the Lightning version to behave as (default: FULMEN_DIALECT, else the installed one's, else 2)",
     )
     parser.add_argument("--name", help="the run's name, by which ckpt_path='last' finds it (default: FULMEN_RUN_NAME)")
+    parser.add_argument(
+        "--max-restarts",
+        "--max_restarts",
+        type=int,
+        default=0,
+        metavar="N",
+        help="start a program that dies again, up to N times; each fit goes on from its own last checkpoint",
+    )
     add = parser.add_argument_group("launching", "Any of these starts one process per device, through torchrun.")
     add.add_argument("--accelerator", choices=("auto", "cpu", "gpu", "cuda", "mps", "tpu"), help="default: auto")
     add.add_argument("--strategy", help="a strategy's registered name, such as ddp or fsdp")
@@ -94,8 +111,8 @@ def _flag_that_hides_the_alias(pythons: list[str]) -> str | None:
     return None
 
 
-def _torchrun(options: argparse.Namespace) -> list[str]:
-    """Export the settings that `Fabric()` reads, and return the launcher's command line."""
+def _placement(options: argparse.Namespace) -> list[str]:
+    """Export the settings that `Fabric()` reads, and return torchrun's options."""
     nodes, devices = 1 if options.num_nodes is None else options.num_nodes, options.devices or "1"
     if not 0 <= (options.node_rank or 0) < nodes:
         raise ValueError(f"--node-rank {options.node_rank or 0} does not fit --num-nodes {nodes}")
@@ -115,7 +132,6 @@ def _torchrun(options: argparse.Namespace) -> list[str]:
     processes = _count_processes(options, devices)
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // processes)))
     return [
-        *(sys.executable, "-m", "torch.distributed.run", "--no-python"),
         *(f"--nproc-per-node={processes}", f"--nnodes={nodes}", f"--node-rank={options.node_rank or 0}"),
         f"--master-addr={options.main_address or '127.0.0.1'}",
         f"--master-port={options.main_port or (29400 if nodes > 1 else _free_port())}",

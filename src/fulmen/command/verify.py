@@ -73,9 +73,7 @@ def _verify(command: list[str | Path], scratch: Path, batches: int) -> int:
         print(f"The program does not repeat. The first difference between two runs is {where}.")
         return 1
     print(f"The program repeats exactly, over {count} batches.")
-    if count < 2:
-        raise _CannotTell("fulmen verify: it takes at least two batches to try resuming.")
-    half = max(1, count // 2 - (count > 4))  # off the middle, where an epoch is likely to end
+    half = _half_of(count)
     _run(command, scratch / "killed", plan | {"save_after": half}, "Run 3 of 3, until it is killed", "killed")
     resumed = _run(command, scratch / "resumed", plan | {"resume": str(scratch / "killed" / "probe.ckpt")}, "Resuming")
     if where := _first_difference({key: it for key, it in first.items() if key[0] >= half}, resumed):
@@ -85,6 +83,42 @@ def _verify(command: list[str | Path], scratch: Path, batches: int) -> int:
     return 0
 
 
+def _verify_devices(command: list[str | Path], scratch: Path, updates: int, counts: list[int]) -> int:
+    def run(name: str, count: int, title: str, end: str = "ended", **plan: Any) -> Trace:
+        return _run(command, scratch / name, {"batches": updates, "devices": count, **plan}, f"{title} on {count}", end)
+
+    first = run("first", counts[0], "Running")
+    for count in counts[1:]:
+        if where := _first_difference(first, run(f"on-{count}", count, "Running")):
+            print(f"The results on {counts[0]} and {count} devices differ. The first difference is {where}.")
+            print("The same bits need a seed, and `Trainer(global_batch_size=..., deterministic=True)`.")
+            return 1
+    updates_made = max(first)[0]
+    print(f"The program gives the same bits on {' and '.join(map(str, counts))} devices, over {updates_made} updates.")
+    half = _half_of(updates_made)
+    run("killed", counts[-1], "Running until it is killed", "killed", save_after=half)
+    resumed = run("resumed", counts[0], "Resuming", resume=str(scratch / "killed" / "probe.ckpt"))
+    moved = f"Killed on {counts[-1]} after {half} updates and resumed on {counts[0]}"
+    if where := _first_difference({key: it for key, it in first.items() if key[0] >= half}, resumed):
+        print(f"{moved}, it does not go on exactly. The first difference is {where}.")
+        return 1
+    print(f"{moved}, it goes on exactly.")
+    return 0
+
+
+def _half_of(count: int) -> int:
+    if count < 2:
+        raise _CannotTell("fulmen verify: it takes at least two steps to try resuming.")
+    return max(1, count // 2 - (count > 4))  # off the middle, where an epoch is likely to end
+
+
+def _device_counts(text: str) -> list[int]:
+    counts = [int(word) if word.strip().isdecimal() else 0 for word in text.split(",")]
+    if len(counts) < 2 or len(set(counts)) < len(counts) or min(counts) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} must be two or more different numbers of devices, such as 1,3")
+    return counts
+
+
 def main(arguments: list[str]) -> int:
     """The status is 0 if the program repeats and resumes, 1 if it does not, and 2 if that could not be found out."""
     parser = argparse.ArgumentParser(
@@ -92,6 +126,12 @@ def main(arguments: list[str]) -> int:
         description="Run a program's first fit twice, and once more with a kill and a resume, in folders of their own.",
     )
     parser.add_argument("--batches", type=int, default=100, help="how many to compare at most (default: 100)")
+    parser.add_argument(
+        "--devices",
+        type=_device_counts,
+        metavar="N,M",
+        help="compare runs on these numbers of devices instead, and resume on another number; --batches counts updates",
+    )
     parser.add_argument("--dialect", help="as for `fulmen run`")
     parser.add_argument("program", help="a Python file")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the program's own")
@@ -105,6 +145,8 @@ def main(arguments: list[str]) -> int:
         if not os.path.isfile(options.program):
             raise _CannotTell(f"fulmen verify: there is no file {options.program!r}.")
         with tempfile.TemporaryDirectory(prefix="fulmen-verify-") as scratch:
+            if options.devices:
+                return _verify_devices(command, Path(scratch).resolve(), options.batches, options.devices)
             return _verify(command, Path(scratch).resolve(), options.batches)
     except _CannotTell as reason:
         print(reason, file=sys.stderr)

@@ -25,7 +25,7 @@ from fulmen.trainer.hyperparameters import drop_unpicklable_hyperparameters, log
 from fulmen.trainer.insight.mistakes import check_spelling
 from fulmen.trainer.insight.notes import note_position
 from fulmen.trainer.profiling import profiled
-from fulmen.trainer.runs import locate
+from fulmen.trainer.runs import agent, locate
 from fulmen.trainer.runs.identity import Identity, identify, note_structure
 from fulmen.trainer.runs.turns import count_fit, forget_fit
 from fulmen.trainer.states import RunningStage, TrainerFn, TrainerStatus
@@ -38,6 +38,7 @@ from fulmen.utilities.seed import isolate_rng
 from fulmen.utilities.warnings import PossibleUserWarning
 
 if TYPE_CHECKING:
+    from fulmen.trainer.runs.current_run import CurrentRun
     from fulmen.trainer.trainer import Trainer
 
 
@@ -88,13 +89,17 @@ def _identified(trainer: Trainer, request: Request) -> Iterator[None]:
         yield
         return
     request.identity, earlier = identify(trainer, request.ckpt_path), request.context.run
-    goes_on = earlier is not None and request.ckpt_path is None and trainer.progress.total_batches > 0
+    goes_on = earlier is not None and request.ckpt_path is None and _has_trained(trainer, earlier)
     request.context.run = earlier if goes_on else None
     fit = count_fit(trainer, request.identity, request.ckpt_path is not None, earlier.identity if goes_on else None)
     yield
     fit.is_finished = True
-    if not trainer.progress.total_batches and not trainer.global_step:
+    if not _has_trained(trainer, request.context.run) and not trainer.global_step:
         forget_fit(fit)
+
+
+def _has_trained(trainer: Trainer, run: CurrentRun | None) -> bool:
+    return trainer.progress.total_batches > 0 or (run is not None and run.is_outrun)
 
 
 @contextlib.contextmanager
@@ -137,7 +142,8 @@ def run(trainer: Trainer, request: Request) -> Any:
             del checkpoint
             if not trainer.dialect.always_zero_grad_for_validation:
                 trainer.lightning_module.zero_grad()
-            if fitting:
+            trains = fitting and not context.run.is_outrun
+            if trains:
                 context.run.begin(trainer, changed)
                 _check_sanity(trainer, context)
                 with _training(context), preemption.saving_when_cut_off(trainer, signals):
@@ -145,8 +151,9 @@ def run(trainer: Trainer, request: Request) -> Any:
                 restore_best_weights(trainer, request.weights_only)
             results = None if fitting else trainer._active_loop.run()
             _release(trainer, context)
-            if fitting:
+            if trains:
                 locate.clear_after_finished_run(trainer, context.run)
+            if fitting:
                 hooks.on_all("on_fit_end")
             _tear_down(trainer, context)
         except TunerExit:
@@ -156,6 +163,7 @@ def run(trainer: Trainer, request: Request) -> Any:
         except BaseException as error:
             if (loop := trainer._active_loop) is not None:
                 note_position(error, getattr(loop, "epoch_loop", loop) if trainer.training else loop)
+            agent.note_error(trainer, error)
             _interrupt(trainer, context, error)
             raise
         trainer.state.status, trainer.state.stage = TrainerStatus.FINISHED, None
@@ -193,6 +201,7 @@ def _set_up(
     if dialect.prepare_data_first:
         _prepare_data(trainer, context, wait=False)
     strategy.setup_environment()
+    request.identity.agents = agent.meet(trainer)
     if not isinstance(trainer.profiler, PassThroughProfiler):
         trainer.profiler._lightning_module = module
         trainer.profiler.setup(
@@ -215,9 +224,13 @@ def _set_up(
     def restore() -> dict[str, Any] | None:
         nonlocal choice
         context.ckpt_path, checkpoint, choice = locate.load(trainer, request.ckpt_path, request.weights_only, identity)
+        if identity.names_file and choice.run is not None:  # a restart has found its own run instead
+            request.parts, context.names_ckpt_path = frozenset(restoring.PARTS), False
         if stage is TrainerFn.FITTING and (context.run is None or checkpoint is not None):
             continued = checkpoint if "progress" in request.parts else None
             context.run = locate.run_to_fit(trainer, identity, continued, choice if continued else locate.Choice())
+            context.run.is_outrun = locate.is_outrun(identity, checkpoint, choice)
+            request.parts = frozenset({"weights"}) if context.run.is_outrun else request.parts
         if checkpoint is not None:
             locate.follow_move(trainer, checkpoint)
             restoring.restore_modules(trainer, checkpoint, request.parts)

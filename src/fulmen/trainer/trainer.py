@@ -29,7 +29,7 @@ from fulmen.trainer.checkpoints import restoring, saving
 from fulmen.trainer.context import Options, RunContext
 from fulmen.trainer.defaults import make_callbacks, make_loggers
 from fulmen.trainer.flags import LIMITS, resolve_flags, set_torch_switches, with_outside_flags
-from fulmen.trainer.insight.probe import PROBE_VARIABLE, attach_probe
+from fulmen.trainer.insight.probe import PROBE_VARIABLE, attach_probe, planned_devices
 from fulmen.trainer.loops.evaluation import EvaluationLoop
 from fulmen.trainer.loops.fit import FitLoop
 from fulmen.trainer.loops.nested import run_within_fit
@@ -156,7 +156,9 @@ class Trainer(TrainerProperties, TrainerServices, Members19, OlderMembers, Priva
             run_name=check_name(run_name),
             validation_seconds=flags["validation_seconds"],
         )
-        runtime = resolve(accelerator, strategy, devices, num_nodes, precision, plugins, sync_batchnorm)
+        runtime = resolve(
+            accelerator, strategy, planned_devices(devices), num_nodes, precision, plugins, sync_batchnorm
+        )
         self._context = RunContext(self, runtime, options)
         set_torch_switches(deterministic, benchmark)
         self._default_root_dir = os.fspath(default_root_dir or os.getcwd())

@@ -19,7 +19,7 @@ from fulmen.utilities.apply_func import leaves
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
 
-PROBE_VARIABLE = "FULMEN_VERIFY"  # JSON: `folder`, `batches`, and optionally `save_after` or `resume`
+PROBE_VARIABLE = "FULMEN_VERIFY"  # JSON: `folder`, `batches`, and optionally `devices`, `save_after` or `resume`
 
 
 def _checksum(data: Any) -> int:
@@ -66,6 +66,9 @@ class Probe(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._note(trainer, "the loss of", outputs.get("loss") if isinstance(outputs, dict) else None)
+        self._count(trainer)
+
+    def _count(self, trainer: Trainer) -> None:
         self.batches += 1
         if self.batches == self.plan.get("save_after"):
             trainer.save_checkpoint(os.path.join(self.plan["folder"], "probe.ckpt"))
@@ -81,6 +84,38 @@ class Probe(Callback):
             os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
 
 
+class UpdateProbe(Probe):
+    """For runs on different numbers of processes, whose ranks see different batches. It counts updates instead."""
+
+    _began_at: int | None = None  # the step at which the present update began
+
+    def _note(self, trainer: Trainer, part: str, data: Any) -> None:
+        if trainer.is_global_zero and part != "the batch of":
+            super()._note(trainer, part, data)
+
+    def _note_state(self, trainer: Trainer) -> None:
+        super()._note_state(trainer)
+        self._note(trainer, "the buffers before", list(trainer.lightning_module.buffers()))
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.world_size != self.plan["devices"]:
+            raise RuntimeError(f"The program's strategy fixes its own {trainer.world_size} devices. Leave them open.")
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if trainer.global_step != self._began_at:
+            self._began_at = trainer.global_step
+            super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if trainer.global_step != self._began_at:
+            self._count(trainer)
+
+
+def planned_devices(devices: Any) -> Any:
+    """The number that `fulmen verify --devices` asks for, in the place of the program's own."""
+    return json.loads(os.environ.get(PROBE_VARIABLE, "{}")).get("devices", devices)
+
+
 def attach_probe(trainer: Trainer, ckpt_path: Any, restore: Any) -> tuple[Any, Any]:
     """Send the Trainer's files to the probe's folder, and return the `ckpt_path` and `restore` to fit with."""
     plan = json.loads(os.environ[PROBE_VARIABLE])
@@ -88,5 +123,6 @@ def attach_probe(trainer: Trainer, ckpt_path: Any, restore: Any) -> tuple[Any, A
     trainer.loggers = [DummyLogger() for _ in trainer.loggers]
     for index, saver in enumerate(trainer.checkpoint_callbacks):
         vars(saver)["dirpath"] = os.path.join(plan["folder"], f"checkpoints-{index}")
-    trainer.callbacks = [Probe(plan), *(it for it in trainer.callbacks if not isinstance(it, Probe))]
+    probe = UpdateProbe(plan) if "devices" in plan else Probe(plan)
+    trainer.callbacks = [probe, *(it for it in trainer.callbacks if not isinstance(it, Probe))]
     return (plan["resume"], None) if "resume" in plan else (ckpt_path, restore)

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from fulmen.callbacks import ModelCheckpoint, StochasticWeightAveraging, WeightAveraging
 from fulmen.runtime import frozen
 from fulmen.trainer.progress import EPOCH_START
+from fulmen.trainer.runs import agent
+from fulmen.trainer.stopping import preemption
 
 if TYPE_CHECKING:
     from fulmen.trainer.loops.fit import FitLoop
@@ -48,6 +50,10 @@ def save_end(loop: FitLoop) -> None:
     """Before `on_train_end`, whose hooks may put other weights in the place of those that a longer run needs."""
     for saver in _savers(loop.trainer) if loop.progress.total_batches else ():
         saver.save_end(loop.trainer, loop.progress.epoch - (loop.progress.phase == EPOCH_START))
+    if agent.will_restart() and _savers(loop.trainer) and not loop.trainer.fast_dev_run:
+        is_saved = loop.context.run.step_saved_in_full == loop.progress.global_step
+        if not loop.context.strategy.broadcast(is_saved):  # a restart would train this fit's last epochs again
+            preemption.save_resume_point(loop.trainer, together=True)
 
 
 def end_on_average(trainer: Trainer) -> None:

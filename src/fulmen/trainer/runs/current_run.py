@@ -44,6 +44,8 @@ class CurrentRun:
     def __init__(self, identity: Identity, record: RunRecord, attempt: int = 0) -> None:
         self.identity, self.record = identity, record
         self.attempt, self.saves = max(attempt, len(record.attempts)), 0
+        self.step_saved_in_full: int | None = None
+        self.is_outrun = False  # see `locate.is_outrun`
         self._keeps_record = False
         self._lock, self._over = threading.Lock(), threading.Event()
 
@@ -86,6 +88,7 @@ class CurrentRun:
     def stamp(self, trainer: Trainer, is_full: bool) -> dict[str, Any]:
         """The entry that names this run in a checkpoint. `order` grows with each save, whatever the clocks say."""
         self.saves += 1
+        self.step_saved_in_full = trainer.global_step if is_full else self.step_saved_in_full
         last_epoch = trainer.current_epoch + trainer.is_last_batch >= (trainer.max_epochs or 0) > 0
         stamp = {
             "id": self.record.id,
@@ -148,7 +151,11 @@ class CurrentRun:
                 rank_zero_warn(f"The run's record {self.record.path} could not be written: {type(error).__name__}.")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CurrentRun, (self.identity, self.record, self.attempt), {"saves": self.saves}
+        return (
+            CurrentRun,
+            (self.identity, self.record, self.attempt),
+            {"saves": self.saves, "is_outrun": self.is_outrun},
+        )
 
 
 def _best_of(trainer: Trainer) -> list[dict[str, Any]]:

@@ -45,9 +45,12 @@ class Identity:
     job: str = ""  # these three are from `jobs.py`
     task: str = ""
     restarts: list[int] = dataclasses.field(default_factory=list)
+    agents: dict[str, str] = dataclasses.field(default_factory=dict)  # see `agent.meet`
     program: str = ""  # random, and the same for all fits of one start of a program
     fit: int = 0  # how many other runs of this module, in this place, the program had begun before
+    phase: int = 0  # how many fits of this same run the program had made before
     asks_for_last: bool = False
+    names_file: bool = False  # whether the fit was given a checkpoint to begin from
     limits: list[int] = dataclasses.field(default_factory=list)  # max_epochs and max_steps, or -1
     processes: int = 1
 
@@ -121,6 +124,7 @@ def identify(trainer: Trainer, ckpt_path: object) -> Identity:
         restarts=jobs.restarts(),
         program=_PROGRAMS.setdefault(os.getpid(), secrets.token_hex(4)),
         asks_for_last=ckpt_path == "last",
+        names_file=ckpt_path not in (None, "last", "hpc"),
         limits=[-1 if it is None else int(min(it, 2**62)) for it in (trainer.max_epochs, trainer.fit_loop.max_steps)],
         module=type(module).__qualname__,
         hparams=mask_settings(hparams) if module._log_hyperparams else {},

@@ -7,6 +7,7 @@ import re
 
 from fulmen.runtime.environments import SLURMEnvironment
 from fulmen.storage import files
+from fulmen.trainer.runs import agent
 
 _REQUEUE_FILE = re.compile(r"hpc_ckpt_(\d+)(_\w+)?\.ckpt")
 
@@ -15,11 +16,9 @@ def job() -> str:
     """What all starts of a job have in common, or "" outside SLURM and torchrun."""
     if (number := SLURMEnvironment.job_id()) is not None:
         return f"slurm {number}"
-    if (name := os.environ.get("TORCHELASTIC_RUN_ID")) != "none":
-        return f"torchrun {name}" if name else ""
-    # Without a name, an agent is known by its log folder: FOLDER/attempt_N/RANK/error.json.
-    folder = os.environ.get("TORCHELASTIC_ERROR_FILE", "").partition("attempt_")[0]
-    return f"torchrun {os.path.basename(os.path.dirname(folder))}"
+    name = os.environ.get("TORCHELASTIC_RUN_ID", "none")
+    name = agent.name() if name == "none" else name
+    return f"torchrun {name}" if name else ""
 
 
 def restarts() -> list[int]:

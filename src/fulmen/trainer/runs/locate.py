@@ -10,11 +10,12 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from fulmen.runtime.ranks import shutdown
 from fulmen.storage import files, old_runs, stamps
 from fulmen.storage.interpolations import ResolverWarning
 from fulmen.storage.run_records import whole_path
 from fulmen.storage.serialization import DamagedCheckpointError
-from fulmen.trainer.runs import jobs, rule
+from fulmen.trainer.runs import agent, jobs, rule
 from fulmen.trainer.runs.current_run import CurrentRun
 from fulmen.trainer.runs.identity import Identity, savers_of
 from fulmen.trainer.runs.search import Found, Search, changed_number, is_alive, records_near
@@ -122,7 +123,7 @@ def _first_release_marker(trainer: Trainer) -> tuple[str, dict[str, Any]] | None
 def _restarted(trainer: Trainer, identity: Identity, keyword: str | None) -> Choice:
     """For "hpc", and for a job that was given no `ckpt_path`."""
     is_sure = keyword is not None or any(identity.restarts)
-    if not (is_sure or jobs.requeue_files(trainer.default_root_dir)):
+    if not (is_sure or identity.agents or jobs.requeue_files(trainer.default_root_dir)):
         return Choice()
     search = Search(trainer, only_full=True)
     choice = _decide(search, identity, keyword)
@@ -132,6 +133,17 @@ def _restarted(trainer: Trainer, identity: Identity, keyword: str | None) -> Cho
         return dataclasses.replace(choice, among=[])
     unstamped = [path for path in search.requeued if stamps.read_stamp(path) is None]  # Lightning's
     return Choice([path for path in unstamped if not changed_number(stamps.outline_of(path), identity)])
+
+
+def _past_named_file(trainer: Trainer, identity: Identity) -> Choice:
+    """What an earlier start of this job saved after it began from a named file, to which it must not go back."""
+    choice = _restarted(trainer, identity, None)
+
+    def is_past(path: str) -> bool:
+        theirs = Identity.from_stored((stamps.read_stamp(path) or {}).get("identity", {}))
+        return theirs.names_file and theirs.phase >= identity.phase and rule.is_later_start(identity, theirs)
+
+    return dataclasses.replace(choice, paths=list(filter(is_past, choice.paths)))
 
 
 def _best(trainer: Trainer, identity: Identity) -> Choice:
@@ -166,8 +178,14 @@ def _choose(trainer: Trainer, ckpt_path: Any, identity: Identity) -> Choice:
         of_ranks = trainer.strategy.exchange(jobs.restarts(), "counting restarts")
         identity.restarts = [sum(counts) for counts in zip(*of_ranks, strict=True)]
     is_trial = trainer.fast_dev_run or any(getattr(it, "_early_exit", False) for it in trainer.callbacks)  # the Tuner's
-    if ckpt_path is None and (is_trial or not (fitting and jobs.may_be_restarted())):
+    may_be_restart = fitting and not is_trial and jobs.may_be_restarted()
+    if ckpt_path is None and not may_be_restart:
         return Choice()
+    if identity.names_file and may_be_restart:
+        own = _on_rank_zero(trainer, lambda: _past_named_file(trainer, identity))
+        if own.paths:
+            _use_folders(trainer, own.folders)
+            return own
     has_fitted = trainer.fast_dev_run or trainer.run_id
     if ckpt_path == "best" and (has_fitted or getattr(trainer.checkpoint_callback, "best_model_path", True)):
         return Choice([best_path(trainer)])
@@ -253,6 +271,14 @@ def load(trainer: Trainer, ckpt_path: Any, weights_only: bool | None, identity: 
     return None, None, choice if choice.doubt else Choice()
 
 
+def is_outrun(identity: Identity, checkpoint: dict[str, Any] | None, choice: Choice) -> bool:
+    """Whether an earlier start of this job finished this fit, and has only a checkpoint of a later one left."""
+    if choice.run is None or (stamp := stamps.stamp_in(checkpoint)) is None:
+        return False
+    theirs = Identity.from_stored(stamp["identity"])
+    return theirs.phase > identity.phase and rule.is_later_start(identity, theirs)
+
+
 def run_to_fit(trainer: Trainer, identity: Identity, checkpoint: dict[str, Any] | None, choice: Choice) -> CurrentRun:
     """The checkpoint's run if this fit goes on with it in its own folder, or else a new one."""
     stamp = stamps.stamp_in(checkpoint)
@@ -312,8 +338,15 @@ def clear_after_finished_run(trainer: Trainer, run: CurrentRun) -> None:
     kept = {path for it in savers for path in (*it.kept_files(), it.last_model_path if it.save_last else "") if path}
     if spare and files.exists(spare) and any(map(files.exists, kept)):
         if (stamps.read_stamp(spare) or {"id": run.record.id})["id"] == run.record.id:
-            trainer.strategy.remove_checkpoint(spare)
-        run.record.spare = ""
+            _remove_spare(trainer, spare)
+        run.record.spare = spare if agent.will_restart() else ""
     marker = _first_release_marker(trainer)
     if savers and marker is not None and marker[1]["folders"] == [saver.dirpath for saver in savers]:
         files.remove(marker[0])
+
+
+def _remove_spare(trainer: Trainer, path: str) -> None:
+    if agent.will_restart():  # until the program has ended well, the file saves a restart from training again
+        shutdown.at_exit(lambda: None if shutdown.fatal_error() else files.remove(path), priority=0)
+    else:
+        trainer.strategy.remove_checkpoint(path)

@@ -139,13 +139,25 @@ def _inputs_show_turn(mine: Identity, runs: list[Earlier]) -> bool:
 
 
 def _is_restart(mine: Identity, run: Earlier) -> bool:
-    """Whether the scheduler has started that run's job again. One start of a job may run many commands."""
+    """Whether the scheduler has started that run's job again."""
     theirs = run.identity
     if not theirs.words:  # release 0.1 noted no job
         return run.was_requeued and any(mine.restarts)
-    is_same_job = bool(mine.job) and (mine.job, mine.task) == (theirs.job, theirs.task)
-    is_later_start = any(mine.restarts) and mine.restarts != theirs.restarts
-    return is_same_job and (is_later_start or (run.was_requeued and mine.program != theirs.program))
+    was_requeued = run.was_requeued and mine.program != theirs.program and _is_same_job(mine, theirs)
+    return was_requeued or is_later_start(mine, theirs)
+
+
+def _is_same_job(mine: Identity, theirs: Identity) -> bool:
+    return bool(mine.job) and (mine.job, mine.task) == (theirs.job, theirs.task)
+
+
+def is_later_start(mine: Identity, theirs: Identity) -> bool:
+    """Of the same job. One start may run many commands, and another job may be given the same `--rdzv-id`."""
+    if not _is_same_job(mine, theirs):
+        return False
+    if mine.agents and theirs.agents and not mine.restarts[0]:
+        return any(theirs.agents.get(agent, start) != start for agent, start in mine.agents.items())
+    return any(mine.restarts) and (mine.restarts, mine.agents) != (theirs.restarts, theirs.agents)
 
 
 def _is_restarted_with_other_draws(mine: Identity, run: Earlier) -> bool:

@@ -64,6 +64,7 @@ def count_fit(trainer: Trainer, identity: Identity, resumes: bool, continues: Id
     alike = [it for it in same if it.is_like(identity)]
     before = continues or next((it.identity for it in reversed(alike or same)), None)
     identity.fit = len(earlier) if before is None else min(before.fit, len(earlier))
+    identity.phase = 0 if before is None else before.phase + 1
     if not trainer.fast_dev_run:
         earlier[identity.fit : identity.fit + 1] = [fit]
     return fit
