@@ -12,7 +12,7 @@ PYTEST = -m pytest $(PARALLEL) $(PYTEST_ARGS)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick lint format test-peers test-integrations test-large test-large-quick test-browser test-clients test-xla bench clean
-.PHONY: test-pythons test-cuda test-gpu test-gpu-cuda test-gpu-core test-gpu-ranks bench-gpu
+.PHONY: docs docs-serve test-pythons test-cuda test-gpu test-gpu-cuda test-gpu-core test-gpu-ranks bench-gpu
 
 demo: .venv/demo.stamp
 	.venv/bin/python examples/digits.py
@@ -33,6 +33,14 @@ lint: .venv/test.stamp
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+
+# The variable hides Material's notice about its successor.
+docs docs-serve: export NO_MKDOCS_2_WARNING = 1
+docs: .venv/docs.stamp
+	.venv/bin/mkdocs build
+
+docs-serve: .venv/docs.stamp
+	.venv/bin/mkdocs serve
 
 format: .venv/test.stamp
 	.venv/bin/ruff check --fix-only .
@@ -109,7 +117,7 @@ bench: .venv-bench/bench.stamp
 	.venv-bench/bin/python benchmarks/scaling.py
 
 clean:
-	rm -rf .venv .venv-* .mypy_cache .pytest_cache .ruff_cache .hypothesis tests/cuda/simulator/build
+	rm -rf .venv .venv-* .mypy_cache .pytest_cache .ruff_cache .hypothesis build tests/cuda/simulator/build
 
 # FOLDER/EXTRA.stamp: the environment in FOLDER holds fulmen with that extra.
 %.stamp: pyproject.toml

@@ -1,65 +1,44 @@
-"""The manual's snippets and the demo run, its links lead somewhere, and its API reference is current."""
+"""The manual's programs and the demo run, and its links lead somewhere."""
 
-import multiprocessing
-import pathlib
 import re
-import runpy
-import sys
 
 import pytest
+from manual import CHECKOUT, DOCS, blocks, follow, prose, run_as_main
 
-CHECKOUT = pathlib.Path(__file__).parents[2]
-PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
-every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-
-
-def blocks(page, language):
-    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"))
+PAGES = [CHECKOUT / "README.md", CHECKOUT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
+# tests/integrations and tests/xla follow these, since they need other packages.
+FOLLOWED_ELSEWHERE = [DOCS / "guides" / "fine-tune.md", DOCS / "tpu.md"]
 
 
-def without_blocks(page):
-    return re.sub(r"(?ms)^```.*?^```", "", page.read_text(encoding="utf-8"))
+def pages(chosen):
+    return pytest.mark.parametrize("page", chosen, ids=lambda page: page.relative_to(CHECKOUT).as_posix())
 
 
-def run_as_main(path):
-    """In a fork, since a program may turn on the alias or leave other marks on its process."""
-
-    def run():
-        sys.argv = [str(path)]
-        runpy.run_path(str(path), run_name="__main__")
-
-    child = multiprocessing.get_context("fork").Process(target=run)
-    child.start()
-    child.join(600)
-    child.kill()
-    assert child.exitcode == 0
+def leads_somewhere(target, anchor):
+    if not (anchor and target.exists()):
+        return target.exists()
+    headings = re.findall(r"(?m)^#+ (.*)", prose(target))
+    return anchor in [re.sub(r"[^\w\- ]", "", it).lower().replace(" ", "-") for it in headings]
 
 
 @pytest.mark.slow
-@every_page
-def test_snippets_run(page):
-    """A page's `python` blocks are one program. Those fenced as `py` need other hardware, and are only compiled."""
-    for block in blocks(page, "py"):
-        compile(block, page.name, "exec")
-    pathlib.Path("snippets.py").write_text("\n".join(blocks(page, "python")), encoding="utf-8")
-    run_as_main("snippets.py")
+@pages([page for page in PAGES if blocks(page) and page not in FOLLOWED_ELSEWHERE])
+def test_a_reader_can_follow_the_page(page):
+    follow(page)
 
 
-@every_page
+@pages(PAGES)
 def test_links_lead_somewhere(page):
-    for link in re.findall(r"\]\((?!\w+://)([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", without_blocks(page))):
+    for link in re.findall(r"\]\((?!\w+://)([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", prose(page))):
         name, _, anchor = link.partition("#")
-        target = page.parent / name if name else page
-        assert target.exists(), link
-        if anchor:
-            headings = re.findall(r"(?m)^#+ (.*)", without_blocks(target))
-            assert anchor in [re.sub(r"[^\w\- ]", "", it).lower().replace(" ", "-") for it in headings], link
+        assert leads_somewhere(page.parent / name if name else page, anchor), link
 
 
-def test_the_api_reference_is_current():
-    script = runpy.run_path(str(CHECKOUT / "docs" / "build_api.py"))
-    is_current = script["build"]() == script["PAGE"].read_text(encoding="utf-8")
-    assert is_current, "Run `python docs/build_api.py`."
+def test_pages_that_the_code_names_exist():
+    sources = [*CHECKOUT.glob("src/**/*.py"), *CHECKOUT.glob("examples/*.py"), CHECKOUT / "Makefile"]
+    named = {it for path in sources for it in re.findall(r"(docs/[\w/-]+\.md)#?([\w-]*)", path.read_text("utf-8"))}
+    assert named
+    assert [(name, anchor) for name, anchor in named if not leads_somewhere(CHECKOUT / name, anchor)] == []
 
 
 @pytest.mark.slow
