@@ -7,7 +7,7 @@ from small import fitted, loader, module, quiet
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
-from fulmen.callbacks import ModelCheckpoint
+from fulmen.callbacks import EarlyStopping, ModelCheckpoint
 
 
 def test_plain_values_cover_all_ranks(on_ranks):
@@ -21,6 +21,7 @@ def test_plain_values_cover_all_ranks(on_ranks):
 
     def training_step(self, batch, batch_idx):
         self.log("mean", batch.mean(), on_step=False, on_epoch=True)
+        self.log("unwatched", batch.mean(), on_step=False, on_epoch=True)
         return self(torch.ones(3)).sum()
 
     def run(fabric):
@@ -28,7 +29,9 @@ def test_plain_values_cover_all_ranks(on_ranks):
             data = DataLoader(torch.arange(float(count)), 2)
             return quiet(devices=2, **flags).test(module(test_step=step), data, verbose=False)[0]
 
-        trained = fitted(module(training_step=training_step), DataLoader(torch.arange(8.0) ** 2, 2), devices=2)
+        squares, watcher = DataLoader(torch.arange(8.0) ** 2, 2), EarlyStopping("mean")
+        trained = fitted(module(training_step=training_step), squares, devices=2, callbacks=[watcher])
+        assert trained.callback_metrics["unwatched"] != 17.5
         sums = tested(gathering, 8)["sum"], tested(step, 7, use_distributed_sampler=False)["sum"]
         return tested(step, 7), sums, trained.callback_metrics["mean"].item()
 

@@ -2,7 +2,7 @@
 
 import builtins
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -108,16 +108,6 @@ class Entry:
         """What identifies the entry, on any rank."""
         return self.hook, self.name + self.suffix, self.field
 
-    @property
-    def is_pooled(self) -> bool:
-        """Whether the epoch's value covers all ranks' steps, which needs no `sync_dist`.
-
-        A value from an epoch's own hooks does not, nor a training sum: programs often work those out for all ranks.
-        """
-        if self.options.rank_zero_only or self.hook in _EPOCH_HOOKS:
-            return False
-        return self.hook in _EVALUATION_HOOKS or self.options.reduce_fx != "sum"
-
     def widen(self) -> None:
         """Go on in float64, on the devices that have it."""
         total = self.total
@@ -174,6 +164,8 @@ class MetricStore:
     """The entries of one loop, for its current epoch."""
 
     adds_widely = False  # whether all sums are in float64, so that their order leaves no trace in the result
+    pools_training = False  # whether all training values cover all ranks, and not only the `monitored` ones
+    monitored: Collection[Any] = ()  # the names that callbacks and schedulers act on
     is_filler = False  # whether the running training step repeats a batch, which must not count
     planned_samples: Callable[[], int | None] | None = None  # those that the loader put in the batch, if it can say
     noted: list[tuple[Entry, Any, Any, Any]] | None = (
@@ -195,6 +187,16 @@ class MetricStore:
 
     def begin_batch(self, batch: Any) -> None:
         self.batch, self.batch_size, self.in_steps = batch, None, True
+
+    def is_pooled(self, entry: Entry) -> bool:
+        """Whether the epoch's value covers all ranks' steps, which needs no `sync_dist`.
+
+        A value from an epoch's own hooks does not, nor a training sum: programs often work those out for all ranks.
+        """
+        if entry.options.rank_zero_only or entry.hook in _EPOCH_HOOKS:
+            return False
+        is_wanted = self.pools_training or entry.name in self.monitored or f"{entry.name}_epoch" in self.monitored
+        return entry.hook in _EVALUATION_HOOKS or (is_wanted and entry.options.reduce_fx != "sum")
 
     def declare(self, hook: str | None, name: str, field: str | None, given: Options) -> Entry:
         """The entry for a call that has not been seen this epoch."""

@@ -110,7 +110,7 @@ def sync_epoch(store: MetricStore, strategy: Any) -> None:
         if entry.metric is not None:
             if entry.options.on_epoch and entry.result is None and not entry.options.rank_zero_only:
                 mine[entry] = (entry.metric_attribute, None)
-        elif (entry.synced or entry.is_pooled) and entry.total is not None:
+        elif (entry.synced or store.is_pooled(entry)) and entry.total is not None:
             mine[entry] = (entry.total, entry.weight)
     for entry, parts in _exchange(store, strategy, mine, "the end of an epoch (sync_dist metrics)").items():
         if isinstance(parts[0][0], str):  # a metric object: all ranks compute it together, in this same order

@@ -92,7 +92,11 @@ def _identified(trainer: Trainer, request: Request) -> Iterator[None]:
     goes_on = earlier is not None and request.ckpt_path is None and _has_trained(trainer, earlier)
     request.context.run = earlier if goes_on else None
     fit = count_fit(trainer, request.identity, request.ckpt_path is not None, earlier.identity if goes_on else None)
-    yield
+    try:
+        yield
+    except (OSError, MemoryError, torch.OutOfMemoryError):
+        fit.is_cut_off = True
+        raise
     fit.is_finished = True
     if not _has_trained(trainer, request.context.run) and not trainer.global_step:
         forget_fit(fit)

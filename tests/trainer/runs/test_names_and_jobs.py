@@ -160,6 +160,26 @@ def test_an_identity_calls_no_resolver_and_shows_no_secret(monkeypatch):
     assert not [it for it in Path().rglob("*") if it.is_file() and b"private-4711" in it.read_bytes()]
 
 
+@pytest.mark.parametrize(("error", "step"), [(torch.OutOfMemoryError, 4), (ValueError, 0)])
+def test_a_retry_after_a_fault_of_the_machine_may_flip_a_switch(error, step):
+    class Frugal(Model):
+        def __init__(self, saves_memory):
+            super().__init__()
+            self.saves_memory = saves_memory
+            self.hparams.pop("saves_memory", None)
+
+        def on_train_batch_start(self, batch, batch_idx):
+            steps.append(self.global_step)
+            if self.global_step == 5 and not self.saves_memory:
+                raise error
+
+    for saves_memory in (False, True):
+        steps = []
+        with contextlib.suppress(error):
+            L.Trainer(max_epochs=2, logger=False, **QUIET).fit(Frugal(saves_memory), loader(), ckpt_path="last")
+    assert steps[0] == step
+
+
 def test_an_argument_that_is_only_kept_tells_runs_apart():
     class Wide(Model):
         def __init__(self, width: Unimported):

@@ -139,6 +139,11 @@ def identify(trainer: Trainer, ckpt_path: object) -> Identity:
     )
 
 
+def switches_of(module: torch.nn.Module) -> set[str]:
+    """The names in `settings` of the arguments that are True or False, and are no hyperparameters."""
+    return {f"module.{name}" for name, value in _FIRST_SEEN[module]["arguments"].items() if type(value) is bool}
+
+
 def note_config(trainer: Trainer, config: dict[str, Any], defaults: dict[str, Any]) -> None:
     """Have a CLI's whole config count for the Trainer's runs, less what is compared in other ways or not at all."""
     flags = {  # one that a later release adds must not make a difference

@@ -10,7 +10,7 @@ import torch
 
 from fulmen.data.own_state import digest
 from fulmen.storage.run_records import whole_path
-from fulmen.trainer.runs.identity import Identity, picks_new_folder, savers_of
+from fulmen.trainer.runs.identity import Identity, picks_new_folder, savers_of, switches_of
 
 if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
@@ -25,6 +25,7 @@ class Fit:
     logger: weakref.ref[object] | None
     first_weights: int
     is_finished: bool = False
+    is_cut_off: bool = False  # by a fault of the machine, after which programs try again
 
     def is_like(self, new: Identity, but: str = "") -> bool:
         old = self.identity
@@ -60,6 +61,9 @@ def count_fit(trainer: Trainer, identity: Identity, resumes: bool, continues: Id
     weights = digest([parameter.data for parameter in module.parameters() if type(parameter) is torch.nn.Parameter])
     fit = Fit(identity, weakref.ref(module), None if trainer.logger is None else weakref.ref(trainer.logger), weights)
     shares_folder = any(saver.dirpath for saver in savers) or not picks_new_folder(trainer)
+    if resumes and earlier and earlier[-1].is_cut_off:  # a retry may flip a switch, such as one that saves memory
+        old = earlier[-1].identity.settings
+        identity.settings |= {name: old[name] for name in switches_of(module) & old.keys() & identity.settings.keys()}
     same = [it for it in earlier if it.goes_on_in(fit, shares_folder)] if resumes else []
     alike = [it for it in same if it.is_like(identity)]
     before = continues or next((it.identity for it in reversed(alike or same)), None)
