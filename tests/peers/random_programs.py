@@ -272,7 +272,7 @@ def make_model(plan, trace):
             self.log("val", loss, on_step=True, on_epoch=True)
             if dataloader_idx == 0:
                 self.log("m", -loss, add_dataloader_idx=False)
-            if plan["metric"]:
+            if plan["metric"] and dataloader_idx == 0:  # Lightning would mix the loaders' batches
                 self.val_mean(loss.float())
                 self.log("val_metric", self.val_mean)
             return None if batch_idx == 1 else loss
@@ -301,7 +301,7 @@ def make_model(plan, trace):
                     }
                 elif kind:
                     decay = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8)
-                    when = {"interval": "step", "frequency": 2} if kind == "every_other" else {"interval": kind}
+                    when = {"interval": "epoch", "frequency": 2} if kind == "every_other" else {"interval": kind}
                     config["lr_scheduler"] = {"scheduler": decay, **when}
             return configs
 
@@ -423,6 +423,8 @@ def run(seed, folder, kept):
             os.remove(os.path.join(folder, name))
         # Lightning repeats or skips an epoch's hooks as it resumes, so from here on only the outcome is compared.
         before, model, trainer = dataclasses.asdict(trace), make_model(plan, trace), make_trainer(**longer)
+        if flags.get("precision") == 64:
+            model.double()  # or Lightning would load the weights through float32
         trainer.fit(model, **make_data(plan, trace), ckpt_path=kept)
         return before | result | {"resumed": [summary(trainer, model)[key] for key in ("weights", "lr")]}
     result["test"] = trainer.test(model, val_data("two"), verbose=False)
