@@ -1,6 +1,7 @@
 """Keeping learning rate schedulers in step with changes to their optimizer, which they copy from only once."""
 
 import contextlib
+import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -50,16 +51,9 @@ def sizing_of(scheduler: Any) -> Sizing:
 def _bound_in(function: Any) -> Iterator[tuple[str, Any]]:
     """The values that a `LambdaLR`'s function was made with, by name."""
     yield from getattr(function, "keywords", {}).items()
-    for name, cell in (
-        zip(function.__code__.co_freevars, function.__closure__, strict=True) if _is_closure(function) else ()
-    ):
-        with contextlib.suppress(ValueError):  # a cell that is still empty
-            if type(cell.cell_contents) in (int, float):
-                yield name, cell.cell_contents
-
-
-def _is_closure(function: Any) -> bool:
-    return bool(getattr(function, "__closure__", None))
+    with contextlib.suppress(TypeError, ValueError):  # it is no plain function, or has a variable that is still unset
+        enclosed = inspect.getclosurevars(function).nonlocals
+        yield from ((name, value) for name, value in enclosed.items() if type(value) in (int, float))
 
 
 def base_rates(optimizer: Optimizer, has_begun: bool) -> list[float]:

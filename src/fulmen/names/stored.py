@@ -14,7 +14,7 @@ MOVED = {
     "trainer.fit_loop.FitLoop": "trainer.loops.fit.FitLoop",
     "trainer.prediction.PredictionLoop": "trainer.loops.prediction.PredictionLoop",
 }
-# Inner parts of a Trainer. `storage.pickled_trainers` takes what it needs from their attributes.
+# Inner parts of a Trainer. `trainer.old_pickles` takes what it needs from their attributes.
 GONE = (
     "core.metrics.Entry",
     "core.metrics.MetricStore",

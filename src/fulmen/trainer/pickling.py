@@ -9,7 +9,7 @@ import dataclasses
 from typing import TYPE_CHECKING, Any
 
 from fulmen.dialect import DIALECTS
-from fulmen.storage import pickled_trainers
+from fulmen.trainer import old_pickles
 from fulmen.trainer.context import Options, RunContext, context_of
 from fulmen.trainer.loops.base import Loop
 from fulmen.trainer.loops.epoch import TrainingEpochLoop
@@ -38,7 +38,7 @@ def state_of(trainer: Trainer) -> dict[str, Any]:
     context, loop = trainer._context, trainer.fit_loop
     step = loop.epoch_loop.train_step
     return {
-        "format": pickled_trainers.FORMAT,
+        "format": old_pickles.FORMAT,
         "attributes": {name: value for name, value in vars(trainer).items() if name != "_context"},
         "options": dict(vars(context.options)),
         "dialect": context.dialect.name,
@@ -59,7 +59,7 @@ def state_of(trainer: Trainer) -> dict[str, Any]:
 
 
 def restore(trainer: Trainer, pickled: dict[str, Any]) -> None:
-    state = pickled_trainers.upgraded(pickled)
+    state = old_pickles.upgraded(pickled)
     vars(trainer).update(state["attributes"])
     context = context_of(trainer)
     vars(context).clear()
