@@ -1,6 +1,7 @@
 """The `fulmen` command."""
 
 import importlib
+import os
 import sys
 
 USAGE = """usage: fulmen COMMAND ...
@@ -8,10 +9,12 @@ USAGE = """usage: fulmen COMMAND ...
 commands:
   run      run a Python program, with Lightning's packages resolving to fulmen
   inspect  show what a checkpoint holds, without running code from it
-  export   write a checkpoint's weights as a safetensors file
+  export   write a checkpoint's weights as a safetensors file, or as a folder for peft
   runs     list the runs below a folder
+  show     tell what it takes to repeat a run
+  watch    follow runs while they train
   report   write a web page that compares runs
-  diff     show where two checkpoints differ
+  diff     show where two checkpoints or runs differ
   verify   find out whether a program repeats and resumes exactly
   doctor   check that this machine or cluster can train, save and resume
 
@@ -21,8 +24,14 @@ commands:
 def main() -> int:
     """Run the command in `sys.argv`, and return its exit status."""
     command, *arguments = sys.argv[1:] or [""]
-    if command in ("run", "inspect", "export", "doctor", "runs", "report", "diff", "verify"):
-        return importlib.import_module(f"fulmen.command.{command}").main(arguments)
+    if command in ("run", "inspect", "export", "doctor", "runs", "show", "watch", "report", "diff", "verify"):
+        try:
+            status = importlib.import_module(f"fulmen.command.{command}").main(arguments)
+            sys.stdout.flush()
+        except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 0
+        return status
     if command in ("-h", "--help", "--version"):
         print(f"fulmen {sys.modules['fulmen'].__version__}" if command == "--version" else USAGE)
         return 0

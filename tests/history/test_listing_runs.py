@@ -66,7 +66,7 @@ def test_a_resumed_run_is_one_run_and_the_table_has_the_best_first(capsys):
         ("version_0", "finished", []),
     ]
     runs.main([])
-    assert capsys.readouterr().out.split()[:5] == ["run", "status", "step", "best", "val_loss"]
+    assert capsys.readouterr().out.split("\n\n")[1].split()[:5] == ["run", "status", "step", "best", "val_loss"]
 
 
 def test_damaged_files_hide_no_run(capsys):
@@ -78,7 +78,7 @@ def test_damaged_files_hide_no_run(capsys):
         "bomb/hparams.yaml": bomb,
         "code/hparams.yaml": "lr: !!python/object/apply:os.mkdir [made]\nclip: .inf",
         "binary/metrics.csv": "\0\1\2\n\3",
-        "spreadsheet/metrics.csv": "\ufeffStep;loss;note\r\n\r\n0;0,5;first\r\n;;\r\n1;0,25;\r\n2;nan;\r\n",
+        "spreadsheet/metrics.csv": "\ufeffStep;loss;note\r\n\r\n0;0,5;first\r\n;;\r\n1;nan;\r\n2;0,25;\r\n",
     }
     for name, text in contents.items():
         Path(name).parent.mkdir(parents=True)
@@ -105,7 +105,7 @@ def test_the_report_keeps_spikes_and_gaps_and_text_as_text():
     )
     assert report.main(["run"]) == 0
     page = Path("report.html").read_text(encoding="utf-8")
-    ((name, curve),) = json.loads(re.search(r'application/json">(.*?)</script>', page)[1])[0]["curves"]
+    ((name, curve),) = json.loads(re.search(r'application/json">(.*?)</script>', page)[1])["runs"][0]["curves"]
     points = dict(zip(curve["x"], curve["y"], strict=True))
     assert (name, points[12345], points[777]) == ("</script><b>@DATA@", 9, None) and len(points) < 1000
     assert "<b>@" not in page

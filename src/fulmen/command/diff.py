@@ -1,4 +1,4 @@
-"""`fulmen diff`: where two checkpoints differ, and by how much."""
+"""`fulmen diff`: where two runs or two checkpoints differ, and by how much."""
 
 import argparse
 import sys
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from fulmen.history import search, settings
+from fulmen.history.details import details_of
 from fulmen.runtime.deepspeed import files as engine_files
 from fulmen.storage import files, serialization, shards
 
@@ -76,16 +78,41 @@ def _kinds(*arrays: Any) -> str:
     return "".join("" if getattr(it.dtype, "kind", "f") in "biufc" else "O" for it in arrays)
 
 
+def _is_checkpoint(word: str) -> bool:
+    if shards.find_folder(word) or engine_files.is_engines_folder(word):
+        return True
+    return not files.is_dir(word) and (files.exists(word) or word.endswith((".ckpt", ".pt", ".pth")))
+
+
+def _entries_of_run(word: str) -> dict[str, Any]:
+    """What was done and what came of it, without the paths, times and ids that differ between any two runs."""
+    details = details_of(search.find_one(word))
+    entries = {name: details[name] for name in ("status", "step", "command")}
+    git = details["git"] or {}
+    entries |= {"commit": git.get("commit"), "files that differ from the commit": git.get("changed")}
+    given = {name: it for name, it in details["settings"].items() if not name.startswith("command.")}
+    parts = {"setting": given, "metric": details["metrics"], "hardware": details["hardware"]}
+    for title, part in (parts | {"package": details["packages"]}).items():
+        entries |= settings.flat(part or {}, f"{title} ")
+    return entries
+
+
+def _read_both(first: str, second: str) -> list[dict[str, Any]]:
+    if _is_checkpoint(first) or _is_checkpoint(second):
+        return [_entries(_load(it)) for it in (first, second)]
+    return [_entries_of_run(it) for it in (first, second)]
+
+
 def main(arguments: list[str]) -> int:
     """As with `diff`, the status is 0 if they are the same, 1 if they differ, and 2 if one cannot be read."""
-    parser = argparse.ArgumentParser(prog="fulmen diff", description="Show where two checkpoints differ.")
-    parser.add_argument("first", help="a checkpoint file, or a folder of shards")
-    parser.add_argument("second")
+    parser = argparse.ArgumentParser(prog="fulmen diff", description="Show where two checkpoints or runs differ.")
+    parser.add_argument("first", help="a checkpoint file or folder of shards; or a run's folder, id or name")
+    parser.add_argument("second", help="another of the same kind")
     parser.add_argument("--all", action="store_true", help=f"list every difference, not the first {_LINES_SHOWN}")
     options = parser.parse_args(arguments)
     lines = []
     try:
-        first, second = _entries(_load(options.first)), _entries(_load(options.second))
+        first, second = _read_both(options.first, options.second)
         for name in tqdm([*(first | second)], delay=2, leave=False, disable=None):
             if name not in first or name not in second:
                 lines.append(f"{name}: only in {options.first if name in first else options.second}")

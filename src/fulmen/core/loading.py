@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fulmen.core import weights_origin
 from fulmen.dialect import current_dialect
 from fulmen.runtime import frozen
 from fulmen.runtime.deepspeed import files as engine_files
@@ -147,5 +148,6 @@ def load_from_checkpoint(
         rank_zero_warn(f"The checkpoint has no weights for {keys.missing_keys}; they stay as initialised.")
     if getattr(keys, "unexpected_keys", None):
         rank_zero_warn(f"The module has no place for the checkpoint's {keys.unexpected_keys}.")
+    weights_origin.remember(module, weights_origin.WeightsOrigin.of_checkpoint(checkpoint, path))
     first = next((it for it in checkpoint["state_dict"].values() if isinstance(it, torch.Tensor)), None)
     return module if first is None or onto_cpu else module.to(first.device)

@@ -1,168 +1,202 @@
-"""Finding the runs below a folder, and what each has reached."""
+"""One run: how it stands, its settings, and the scores of its checkpoint."""
 
 import contextlib
 import dataclasses
 import math
 import os
-import re
 from collections.abc import Iterator
 from typing import Any
 
-from fulmen.history import logs
-from fulmen.storage import run_records
+from fulmen.history import checkpoints, logs, scores, settings
+from fulmen.storage import run_notes, run_records
+from fulmen.storage.run_records import DEAD, DIVERGED, FINISHED, RUNNING, RunRecord
+from fulmen.storage.secrets import mask_settings, mask_text
 
-# Without a ModelCheckpoint's `mode` to go by, the name says whether more or less is better.
-_LESS = re.compile(r"loss|err|mse|mae|rmse|nll|perplexity|ppl|wer|cer|fid", re.IGNORECASE)
-_MORE = re.compile(r"acc|f1|au[cr]|score|precision|recall|iou|dice|map|bleu|rouge|reward|psnr|ssim|r2", re.IGNORECASE)
+STALLED, UNKNOWN = "stalled", "unknown"
 
 
 @dataclasses.dataclass
 class Run:
-    """`metrics` has each metric's best value, or its last if nothing says which way is better."""
+    """What `fulmen runs --json` prints. `metrics` are those of `checkpoint`, or without one the last."""
 
     path: str
     id: str | None = None
     name: str = ""
-    status: str = "unknown"
+    status: str = UNKNOWN
     step: int | None = None
+    diverged_at: int | None = None
     hparams: dict[str, Any] = dataclasses.field(default_factory=dict)
-    metrics: dict[str, float | None] = dataclasses.field(default_factory=dict)
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # `hparams` and all others, under flat names
+    metrics: dict[str, float | None] = dataclasses.field(default_factory=dict)  # None if it is not finite
+    measured_at: dict[str, int] = dataclasses.field(default_factory=dict)  # for those of another step than the row's
+    of_one_batch: list[str] = dataclasses.field(default_factory=list)  # the metrics that cover no whole set
     modes: dict[str, str] = dataclasses.field(default_factory=dict)  # for each metric: "min", "max" or "last"
     monitor: str | None = None
     checkpoint: str | None = None
+    checkpoint_step: int | None = None
+    chosen_by: str = ""  # the metric by which the checkpoint is the best; "" if it is the newest
     resumed_at: list[int] = dataclasses.field(default_factory=list)
     error: str = ""  # what ended it
     problems: list[str] = dataclasses.field(default_factory=list)  # files that could not be read
+
+    @property
+    def state(self) -> str:
+        """The status, with the step of a divergence."""
+        if self.diverged_at is None:
+            return self.status
+        return f"{'' if self.status == DIVERGED else f'{self.status}, '}diverged at {self.diverged_at}"
 
     @contextlib.contextmanager
     def noting_problems(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # a damaged file can raise nearly anything, and must not hide the other runs
-            self.problems.append(" ".join(str(error).split())[:300])
+            self.problems.append(mask_text(" ".join(str(error).split()))[:300])
 
 
 @dataclasses.dataclass
 class Found:
-    """A run before its logs are read."""
+    """A run, before or after its logs are read."""
 
     run: Run
     log_dirs: list[str]
+    record: RunRecord | None = None
+    evaluations: list[run_notes.Evaluation] = dataclasses.field(default_factory=list)
+    pulses: list[run_notes.Pulse] = dataclasses.field(default_factory=list)
+    logged_per_step: float = 1.0  # loggers count batches that stepped, and `global_step` the steps of all optimizers
+
+    @classmethod
+    def of_record(cls, path: str, home: str) -> "Found":
+        found = cls(run := Run(home, status="damaged"), [home])
+        with run.noting_problems():
+            record = run_records.read(path)
+            latest = record.attempts[-1] if record.attempts else {}
+            run.id, run.name, run.status, run.step = record.id, record.name, record.current_status(), record.step
+            run.error, run.diverged_at = mask_text(record.error), latest.get("diverged_at")
+            run.resumed_at = [it["step"] for it in record.attempts[1:] if it["step"] < record.step]
+            found.record, found.log_dirs, found.evaluations = record, record.log_dirs, run_notes.evaluations_of(record)
+            if record.step and (ratio := latest.get("logged_step", 0) / record.step) and not 0.75 < ratio < 1.25:
+                found.logged_per_step = ratio
+            if record.status == RUNNING:
+                found.pulses = run_notes.pulses_of(record)
+                run.step = max([record.step, *(it.step for it in found.pulses)])
+            if run.status == RUNNING and any(it.is_stalled() for it in found.pulses):
+                run.status = STALLED
+        return found
+
+    def from_here(self, path: str) -> str:
+        """A path of the record's, spelt as the user spelt the run's folder."""
+        home = self.record.home if self.record else self.run.path
+        is_inside = path == home or path.startswith(home + os.sep)
+        return os.path.normpath(os.path.join(self.run.path, os.path.relpath(path, home))) if is_inside else path
 
     def read(self) -> logs.Curves:
         """Fill in the run from its logs, and return their curves."""
-        run, curves = self.run, {}  # type: ignore[var-annotated]
+        run, record, curves = self.run, self.record, {}  # type: ignore[var-annotated]
         for folder in filter(os.path.isdir, self.log_dirs):
             with run.noting_problems():
-                run.hparams = run.hparams or logs.read_hparams(folder)
+                run.hparams |= logs.read_hparams(folder)
             with run.noting_problems():
-                _extend(curves, logs.read_curves(folder))
-        if curves and run.status in ("unknown", run_records.RUNNING, run_records.DEAD):  # a record lags behind the log
-            run.step = max(
-                run.step or 0, *(int(steps[-1]) + 1 for steps, _ in curves.values() if math.isfinite(steps[-1]))
-            )
+                logs.extend(curves, logs.read_curves(folder, run.problems))
+        # A validation's own steps count its batches, and have no place among the steps of training.
+        by_batch = [it for it in curves if "_step" in it and (scores.is_of_validation(it) or scores.is_of_test(it))]
+        curves = {name: logs.in_order(curve) for name, curve in curves.items() if name not in by_batch}
+        with run.noting_problems():
+            run.hparams |= mask_settings(record.hparams) if record else {}  # release 0.1 masked less
+            run.settings = settings.flat(run.hparams)
+            if record is not None and record.attempts:
+                run.settings = settings.of_record(record.identity, record.attempts[-1]) | run.settings
+        with run.noting_problems():
+            self._find_end(curves)
+            self._score(curves)
         curves.pop("epoch", None)
-        for name, (_, values) in curves.items():
-            run.modes.setdefault(name, _mode_of(name))
-            finite = list(filter(math.isfinite, values[-1:] if run.modes[name] == "last" else values))
-            run.metrics.setdefault(name, (min if run.modes[name] == "min" else max)(finite, default=None))
-        run.monitor = run.monitor or next((it for it in run.metrics if "val" in it and run.modes[it] != "last"), None)
-        if run.id is None:
-            run.checkpoint = self._likely_best(curves)
         return curves
 
-    def _likely_best(self, curves: logs.Curves) -> str | None:
-        """Lightning keeps no record. Its file names say the step, which is one more than the logged one."""
-        run, folder = self.run, os.path.join(self.run.path, "checkpoints")
-        names = [it for it in os.listdir(folder) if it.endswith(".ckpt")] if os.path.isdir(folder) else []
-        steps, values = curves.get(run.monitor or "", ([], []))
-        best = [
-            f"step={step + 1:.0f}"
-            for step, it in zip(steps, values, strict=True)
-            if it == run.metrics[run.monitor or ""]
-        ]
+    def _step_after(self, logged: float) -> int:
+        return round((logged + 1) / self.logged_per_step)
 
-        def rank(name: str) -> tuple[bool, bool, float]:
-            is_best = not set(best).isdisjoint(re.findall(r"step=\d+", name))
-            return is_best, not name.startswith("last"), os.lstat(os.path.join(folder, name)).st_mtime
+    def _find_end(self, curves: logs.Curves) -> None:
+        run = self.run
+        trained = [steps[-1] for name, (steps, _) in curves.items() if name != "epoch" and not scores.is_of_test(name)]
+        if trained and run.status in (UNKNOWN, RUNNING, STALLED, DEAD):  # a record lags behind the log
+            run.step = max(run.step or 0, self._step_after(max(trained)))
+        if run.diverged_at is None:
+            losses = [curve for name, curve in curves.items() if "loss" in name.lower() and not scores.is_of_test(name)]
+            # A part of a loss may begin at 0, or be NaN throughout. So it takes half of the losses.
+            steps = [step for step in map(scores.divergence_of, losses) if step is not None]
+            if steps and (2 * len(steps) >= len(losses) or run.status == DIVERGED):
+                run.diverged_at = round(min(steps) / self.logged_per_step)
+        if run.status == DIVERGED and run.diverged_at is None:
+            run.diverged_at = run.step
+        if run.diverged_at is not None and run.status in (FINISHED, UNKNOWN):
+            run.status = DIVERGED
 
-        return os.path.join(folder, max(names, key=rank)) if names else None
+    def _score(self, curves: logs.Curves) -> None:
+        run = self.run
+        saved = self._recorded_checkpoint() if self.record else self._likely_checkpoint(curves)
+        step = run.step if run.checkpoint is None else run.checkpoint_step
+        last_logged = math.inf if step is None or run.checkpoint is None else round(step * self.logged_per_step) - 1
+        found: dict[str, tuple[float | None, int]] = {}  # each value, and the step of its weights
+        for name, curve in curves.items():
+            is_later_test = scores.is_of_test(name) and not self.evaluations and curve[0][0] > last_logged
+            if name != "epoch" and (point := scores.latest_by(curve, math.inf if is_later_test else last_logged)):
+                found[name] = point[1], min(self._step_after(point[0]), run.step or 0)
+        found |= {name: (value, at) for name, (value, at) in saved.items()}
+        evaluated: dict[str, tuple[float | None, int]] = {}
+        for evaluation in sorted(self.evaluations, key=lambda it: it.step == step):
+            evaluated |= {name: (value, evaluation.step) for name, value in evaluation.scores.items()}
+        for name, point in evaluated.items():  # a validation may have been on other data than the fit's
+            is_better = name not in found or (point[1] == step and found[name][1] != step) or scores.is_of_test(name)
+            found[name] = point if is_better else found[name]
+        for name, (value, at) in found.items():
+            is_gone = run.diverged_at is not None and step is not None and at <= run.diverged_at < step
+            run.metrics[name] = value if value is not None and math.isfinite(value) and not is_gone else None
+            run.modes.setdefault(name, scores.mode_of(name))
+            run.measured_at |= {name: at} if step is not None and at != step else {}
+            counts_batches = bool(saved) and curves.get(name, ([], []))[0][:2] == [0, 1]
+            is_whole = name in saved or name in evaluated or (scores.is_named_as_whole(name) and not counts_batches)
+            run.of_one_batch += [] if is_whole else [name]
+        self._settle_monitor()
 
+    def _settle_monitor(self) -> None:
+        run = self.run
+        whole = [it for it in run.metrics if it not in run.of_one_batch and not scores.is_of_test(it)]
+        if run.chosen_by and (forked := f"{run.chosen_by}_epoch") in whole and run.chosen_by not in whole:
+            run.modes[forked], run.chosen_by = run.modes.pop(run.chosen_by), forked
+        directed = sorted((it for it in whole if run.modes[it] != "last"), key=lambda it: "loss" not in it)
+        guessed = next(filter(scores.is_of_validation, directed), next(iter(directed), None))
+        run.monitor = run.chosen_by if run.chosen_by in whole else guessed
 
-def _mode_of(name: str) -> str:
-    words = re.split(r"[\W_]+", name)
-    return (
-        "min" if any(map(_LESS.match, words)) or "loss" in name else "max" if any(map(_MORE.match, words)) else "last"
-    )
-
-
-def _extend(curves: logs.Curves, later: logs.Curves) -> None:
-    """A resumed run logs again the steps after its checkpoint, and those take the place of the earlier ones."""
-    for name, (steps, values) in later.items():
-        kept = [point for point in zip(*curves.get(name, ([], [])), strict=True) if point[0] < steps[0]]
-        curves[name] = ([step for step, _ in kept] + steps, [value for _, value in kept] + values)
-
-
-def _from_record(path: str, home: str) -> Found:
-    run = Run(home, status="damaged")
-    with run.noting_problems():
-        record = run_records.read(path)
-        run.id, run.status, run.step, run.error = record.id, record.current_status(), record.step, record.error
-        run.name = record.name
-        run.hparams, run.resumed_at = (
-            record.hparams,
-            [it["step"] for it in record.attempts[1:] if it["step"] < record.step],
-        )
-        ranked = [it for it in record.best if it["monitor"]]
+    def _recorded_checkpoint(self) -> dict[str, list[Any]]:
+        """Choose the best or else the newest file that exists. Returns the scores that were noted with it."""
+        run, record = self.run, self.record
+        assert record is not None
+        ranked = [it for it in record.best if it["monitor"] not in (None, "step", "epoch")]
         run.modes = {it["monitor"]: it["mode"] for it in ranked}
-        run.metrics = {it["monitor"]: it["score"] for it in ranked}
-        run.monitor = ranked[0]["monitor"] if ranked else None
-        paths = [it["path"] for it in (*ranked, *reversed(record.checkpoints))]
-        best = next((it for it in paths if "://" in it or os.path.exists(it)), None)
-        is_inside = best is not None and best.startswith(record.home + os.sep)
-        run.checkpoint = os.path.join(home, os.path.relpath(best or "", record.home)) if is_inside else best
-        return Found(run, record.log_dirs)
-    return Found(run, [home])
+        entries = {it["path"]: it for it in record.checkpoints}
+        paths = [*(it["path"] for it in ranked), *reversed(entries)]
+        if (path := next((it for it in paths if "://" in it or os.path.exists(it)), None)) is None:
+            return {}
+        run.checkpoint, run.checkpoint_step = self.from_here(path), entries.get(path, {}).get("step")
+        saved = dict(entries.get(path, {}).get("scores", {}))
+        if best := next((it for it in ranked if it["path"] == path and it["score"] is not None), None):
+            run.chosen_by = name = best["monitor"]
+            is_unlogged = name not in saved and f"{name}_epoch" not in saved and scores.is_named_as_whole(name)
+            saved |= {name: [best["score"], run.checkpoint_step]} if is_unlogged else {}
+        return saved
 
+    def _likely_checkpoint(self, curves: logs.Curves) -> dict[str, list[Any]]:
+        """Lightning keeps no record. Of several files, the one with the best validation is taken."""
+        run, paths = self.run, checkpoints.in_folder(self.run.path)
+        steps = {path: checkpoints.logged_step_of(path, curves) for path in reversed(paths)}
+        whole = [it for it in curves if scores.is_named_as_whole(it) and scores.is_of_validation(it)]
+        name = min((it for it in whole if scores.mode_of(it) != "last"), key=lambda it: "loss" not in it, default="")
 
-def find_runs(roots: list[str]) -> list[Found]:
-    """Each run that has a record, and each other folder that holds a logger's files."""
-    found, unrecorded, seen = [], [], set()
-    for root in roots:
-        if not os.path.isdir(root):
-            raise NotADirectoryError(f"there is no folder {root!r}.")
-        for folder, folders, names in os.walk(root):
-            if (real := os.path.realpath(folder)) in seen:
-                folders.clear()
-                continue
-            seen.add(real)
-            folder = os.path.normpath(folder)
-            if run_records.FOLDER in folders:
-                found += [_from_record(path, folder) for path in sorted(run_records.paths_in(folder))]
-            unrecorded += [folder] if logs.holds_logs(names) else []
-            folders[:] = [
-                it for it in folders if not it.startswith(".") and it not in ("site-packages", "node_modules")
-            ]
-    claimed = {os.path.realpath(folder) for it in found for folder in it.log_dirs}
-    found += [Found(Run(folder), [folder]) for folder in unrecorded if os.path.realpath(folder) not in claimed]
-    return sorted(found, key=lambda it: re.sub(r"\d+", lambda digits: digits[0].zfill(12), it.run.path))
+        def cost(path: str) -> float:
+            _, value = scores.latest_by(curves.get(name, ([], [])), steps[path]) or (0, math.nan)
+            return math.inf if math.isnan(value) else -value if scores.mode_of(name) == "max" else value
 
-
-def flat_hparams(hparams: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in hparams.items():
-        flat |= (
-            flat_hparams(value, f"{prefix}{name}.") if isinstance(value, dict) and value else {f"{prefix}{name}": value}
-        )
-    return flat
-
-
-def differing_hparams(runs: list[Run]) -> list[str]:
-    """The names whose values are not the same in all the runs that have any."""
-    tables = [flat_hparams(run.hparams) for run in runs if run.hparams]
-    names = dict.fromkeys(name for table in tables for name in table)
-    return [name for name in names if len({repr(table.get(name, ...)) for table in tables}) > 1]
-
-
-def cell(value: Any) -> str:
-    return "" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
+        if paths:
+            run.checkpoint, run.chosen_by = min(steps, key=cost), name if len(set(steps.values())) > 1 else ""
+            run.checkpoint_step = int(step) + 1 if math.isfinite(step := steps[run.checkpoint]) else None
+        return {}

@@ -13,6 +13,7 @@ from fulmen.metrics.reports import Reports
 from fulmen.metrics.store import MetricStore
 from fulmen.runtime.strategies.base import Strategy
 from fulmen.trainer.progress import HOOK_OF_PHASE, Progress, Tallies
+from fulmen.trainer.stopwatch import Stopwatch
 from fulmen.utilities.apply_func import read_scalars
 from fulmen.utilities.rank_zero import rank_zero_warn
 from fulmen.utilities.warnings import PossibleUserWarning
@@ -66,6 +67,7 @@ class Options:
     deterministic: bool = False
     run_name: str = ""
     cli_settings: dict[str, str] | None = None  # digests of the config, if a `LightningCLI` has built the Trainer
+    cli_config: dict[str, Any] | None = None  # its values under flat names, masked, to be shown
     validation_seconds: float | None = None  # `val_check_interval`, if that is a time
     train_loaders_mode: str = "max_size_cycle"
     flags_of_19: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -109,6 +111,7 @@ class RunContext:
         # The rows in a part of a batch. Under "auto" it is None, for no splitting, until memory has run out.
         self.micro_batch_size: Any = None if options.micro_batch_size == "auto" else options.micro_batch_size
         self.notices: set[str] = set()  # the topics of warnings that are given only once
+        self.stopwatch = Stopwatch()
 
     def connect(self, module: Any) -> None:
         """Make this the module that the strategy runs and the hooks go to."""
@@ -154,6 +157,11 @@ class RunContext:
         except Exception as error:
             self.logger_error = error
             raise
+
+    def note_scores(self, row: dict[str, Any]) -> None:
+        """Tell the run's record of a validation's or an epoch's values."""
+        if self.run is not None:
+            self.run.note_scores(self.progress.global_step, row)
 
     def flush_loggers(self) -> None:
         try:

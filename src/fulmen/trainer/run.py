@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from fulmen.core import weights_origin
 from fulmen.core.logging import lend_logging
 from fulmen.metrics.isolation import leaving_no_trace
 from fulmen.profilers.profiler import PassThroughProfiler
@@ -53,13 +54,14 @@ class Request:
     compiler: Callable[[Any], Any] | None = None
     has_used_counters: bool = False  # whether the Trainer's are those of another module's fit
     identity: Identity = dataclasses.field(default_factory=Identity)
+    origin: weights_origin.WeightsOrigin | None = None  # of the weights that are evaluated
 
 
 def launch(trainer: Trainer, request: Request) -> Any:
     """Carry out the run here, or in the processes that the strategy starts."""
     launcher = trainer.strategy.launcher
     try:
-        with _identified(trainer, request), _noting_reuse(trainer, request):
+        with _identified(trainer, request), _noting_reuse(trainer, request), _tracing_weights(trainer, request):
             if launcher is None:
                 return run(trainer, request)
             if not launcher.returns_results:
@@ -115,6 +117,16 @@ def _noting_reuse(trainer: Trainer, request: Request) -> Iterator[None]:
         reuse.end_fit(trainer)
 
 
+@contextlib.contextmanager
+def _tracing_weights(trainer: Trainer, request: Request) -> Iterator[None]:
+    from fulmen.trainer.runs.evaluations import origin_after_fit
+
+    module, fitting = trainer.lightning_module, trainer.state.fn is TrainerFn.FITTING
+    request.origin = None if fitting or request.ckpt_path is not None else weights_origin.recall(module)
+    yield
+    weights_origin.remember(module, origin_after_fit(trainer) if fitting else request.origin)
+
+
 def _run_spawned(trainer: Trainer, request: Request) -> Any:
     trainer.lightning_module.trainer = trainer  # a module is pickled without it
     return spawned.collect(trainer, request.context, run(trainer, request))
@@ -122,6 +134,9 @@ def _run_spawned(trainer: Trainer, request: Request) -> Any:
 
 def run(trainer: Trainer, request: Request) -> Any:
     """The run, on one rank."""
+    from fulmen.trainer.insight import vitals  # these two are not needed to import the Trainer
+    from fulmen.trainer.runs.evaluations import note_evaluation
+
     context, hooks, fitting = request.context, request.context.hooks, trainer.state.fn is TrainerFn.FITTING
     hooks.reset()
     hooks.module = trainer.lightning_module
@@ -150,16 +165,20 @@ def run(trainer: Trainer, request: Request) -> Any:
             if trains:
                 context.run.begin(trainer, changed)
                 _check_sanity(trainer, context)
-                with _training(context), preemption.saving_when_cut_off(trainer, signals):
+                with vitals.measured(trainer), _training(context), preemption.saving_when_cut_off(trainer, signals):
                     trainer.fit_loop.run()
                 restore_best_weights(trainer, request.weights_only)
             results = None if fitting else trainer._active_loop.run()
+            if results and request.origin is not None and trainer.state.fn is not TrainerFn.PREDICTING:
+                note_evaluation(trainer, request.origin, results)
             _release(trainer, context)
             if trains:
                 locate.clear_after_finished_run(trainer, context.run)
             if fitting:
                 hooks.on_all("on_fit_end")
             _tear_down(trainer, context)
+            if trains:
+                vitals.tell(trainer)
         except TunerExit:
             results = None
             _release(trainer, context)
@@ -236,6 +255,7 @@ def _set_up(
             context.run.is_outrun = locate.is_outrun(identity, checkpoint, choice)
             request.parts = frozenset({"weights"}) if context.run.is_outrun else request.parts
         if checkpoint is not None:
+            request.origin = weights_origin.WeightsOrigin.of_checkpoint(checkpoint, context.ckpt_path)
             locate.follow_move(trainer, checkpoint)
             restoring.restore_modules(trainer, checkpoint, request.parts)
         return checkpoint

@@ -44,6 +44,11 @@ def save(trainer: Trainer, path: Any, options: Options) -> Stamp | None:
 
     It holds every rank's position if all call this, and never waits for one that will not.
     """
+    with trainer._context.stopwatch.running("saving"):
+        return _save(trainer, path, options)
+
+
+def _save(trainer: Trainer, path: Any, options: Options) -> Stamp | None:
     strategy, weights_only = trainer.strategy, options.weights_only
     try:
         _log_pending_row(trainer.fit_loop)
@@ -57,7 +62,7 @@ def save(trainer: Trainer, path: Any, options: Options) -> Stamp | None:
         problem = f"Cannot save {path}: the weights are sharded, so every rank must call `save_checkpoint`."
         if not trainer.interrupted:
             raise RuntimeError(problem)
-        warnings.warn(problem, stacklevel=3)  # a second error would hide the one that ended the run
+        warnings.warn(problem, stacklevel=4)  # a second error would hide the one that ended the run
         return None
     checkpoint, run = dump(trainer, weights_only, positions or [position]), trainer.fit_loop.context.run
     if options.frozen_base is not None:

@@ -1,11 +1,11 @@
-"""Watching every fit, at next to no cost, for values that are not finite and for a slow data loader."""
+"""Watching every fit, at next to no cost, for a loss that goes wrong, a slow data loader and growing memory."""
 
 from __future__ import annotations
 
 import math
 from collections import deque
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -15,9 +15,14 @@ from fulmen.trainer.context import RunContext
 from fulmen.utilities.rank_zero import warn
 from fulmen.utilities.warnings import PossibleUserWarning
 
+if TYPE_CHECKING:
+    from fulmen.trainer.insight.latest import LatestValues
+
 # A loader is called slow only after this much waiting, so that a toy model with data in memory hears nothing.
 _LEAST_SECONDS, _LEAST_SECONDS_A_BATCH, _LEAST_SHARE = 1.5, 0.01, 0.6
 _MOST_BATCHES = 50  # between two checks, and between two that may end the fit, whatever `log_every_n_steps` is
+# A loss has blown up once it stays above this many times its first size, and above a floor, for so many batches.
+_BLOW_UP_FACTOR, _BLOW_UP_FLOOR, _BLOW_UP_BATCHES = 100, 10, 5
 DIVERGED = "diverged"  # the flag by which one rank ends the fit on all
 
 
@@ -52,13 +57,33 @@ class Monitor:
         self.waited = 0.0  # seconds spent fetching batches, which the epoch loop adds up
         self._elapsed, self._batches, self._since = 0.0, 0, 0.0
         self.awaited: deque[tuple[list[int], Tensor, Any, bool]] = deque()  # verdicts that the device has yet to send
+        self.latest: LatestValues | None = None  # while `fulmen watch` may want them
+        self._growth: Any = None
+        self._loss_limit: Tensor | None = None  # on the device
+        self._has_limit = False
+        self._above_limit = (0, 0)  # the step since which the loss has been, and for how many batches
+
+    @property
+    def diverged_at(self) -> int | None:
+        """The step since which the loss has been far too large, or not finite in a fit that has ended for that."""
+        since, batches = self._above_limit
+        if batches >= _BLOW_UP_BATCHES or (batches and self.context.diverged):
+            return since
+        return self._first_bad_loss if self.context.diverged else None
 
     def begin_training(self) -> None:
         """A weight may hold NaN from the start, as a placeholder. Then only the loss can show that the fit is dead."""
         self._began_with_nan = self._is_dead = self._has_told_of_end = False
-        self._first_bad_loss = None
+        self._first_bad_loss, self._above_limit, self._has_limit = None, (0, 0), False
+        self._growth = self._loss_limit = None
+        device, self._elapsed, self._batches, self.waited = self.context.strategy.root_device, 0.0, 0, 0.0
+        if not self.context.settings.barebones:
+            from fulmen.trainer.insight.memory import Growth
+
+            self._growth = Growth(device)
+            self._loss_limit = torch.empty((), device=device) if device.type in ("cpu", "cuda") else None
         if self.ends_dead_fit and self._is_watched():
-            self._send_for_verdicts([], self.context.strategy.root_device)
+            self._send_for_verdicts([], device)
 
     def end_training(self) -> None:
         """Wait for the last verdicts, which come too late for a flag."""
@@ -82,6 +107,8 @@ class Monitor:
         if type(loss) is Tensor and not loss.is_cpu:
             loss = loss.clone() if loss.is_cuda else None  # the next replay of a CUDA graph overwrites its outputs
         self.losses.append((step, loss))
+        if self.latest is not None and self.latest.is_wanted:
+            self.latest.send()
         count = len(self.losses)
         if count + self._since_last_chance >= _MOST_BATCHES:
             self.check()
@@ -97,11 +124,22 @@ class Monitor:
         self._elapsed, self._batches, self._since = self._elapsed + now - self._since, self._batches + len(losses), now
         if not self.context.settings.barebones:
             self._check_waiting()
+        if self._growth is not None and self._batches >= self._growth.due_at:
+            self._check_memory()
         may_warn = "not finite" not in self.context.notices and not self.context.settings.barebones
         looks_on = not self._is_dead if self.ends_dead_fit else may_warn
-        if has_news and looks_on and self._is_watched() and self.context.steered_by is None:
+        if not has_news or self.context.steered_by is not None:
+            return
+        if looks_on and self._is_watched():
             losses = losses or [(self.context.progress.global_step - 1, None)]
             self._send_for_verdicts(losses, self.context.strategy.root_device, may_end_fit)
+        elif losses and self._loss_limit is not None and self.context.options.guards_updates:
+            self._send_for_verdicts(losses, self.context.strategy.root_device)
+
+    def _check_memory(self) -> None:
+        if notice := self._growth.look(self._batches):
+            self._growth = None
+            self.context.warn_once("growing memory", notice)
 
     def _check_waiting(self) -> None:
         is_long = self.waited >= max(_LEAST_SECONDS, _LEAST_SECONDS_A_BATCH * self._batches)
@@ -117,11 +155,16 @@ class Monitor:
     ) -> None:
         """The device is asked and not waited for. Its answer is read by `read_verdicts` once it has arrived."""
         usable = [(step, it) for step, it in losses if type(it) is Tensor and not it.ndim and it.device == device]
-        weights = [it for it in self.context.hooks.module.parameters() if it.requires_grad]
-        weights = [it for it in weights if not torch.nn.parameter.is_lazy(it)]
+        weights = [] if self.context.options.guards_updates else list(self.context.hooks.module.parameters())
+        weights = [it for it in weights if it.requires_grad and not torch.nn.parameter.is_lazy(it)]
         # A weight may be infinite on purpose, as a forbidden transition in a CRF is.
         values = torch.stack([it for _, it in usable] + [largest(weights, device).clamp(max=1)])
         is_bad, arrival = ~values.isfinite(), None
+        if usable and self._loss_limit is not None:
+            if not self._has_limit:
+                first = values.detach()[: min(2, len(usable))].abs().nan_to_num(0, 0).max()
+                self._loss_limit, self._has_limit = (_BLOW_UP_FACTOR * first).clamp(min=_BLOW_UP_FLOOR), True
+            is_bad = torch.cat([is_bad, values > self._loss_limit])
         if device.type == "cuda":
             is_bad = torch.empty(is_bad.shape, dtype=torch.bool, device="cpu", pin_memory=True).copy_(is_bad, True)
             arrival = torch.cuda.current_stream(device).record_event()
@@ -136,11 +179,27 @@ class Monitor:
             elif arrival is not None and not arrival.query():
                 return
             self.awaited.popleft()
-            bad = is_bad.numpy()
+            verdicts = is_bad.numpy()
+            bad, too_large = verdicts[: len(steps) or 1], verdicts[len(steps) or 1 : -1]
+            if self._above_limit[1] or too_large.any():
+                self._judge_size(steps, too_large.tolist(), bad.tolist())
             if not steps:
                 self._began_with_nan = bool(bad[-1])
-            elif not self._is_dead:
+            elif not self._is_dead and not self.context.options.guards_updates:
                 self._judge(steps[bad.argmax()], bool(bad[:-1].any()), bool(bad[-1]), may_end_fit)
+
+    def _judge_size(self, steps: list[int], too_large: list[bool], not_finite: list[bool]) -> None:
+        since, batches = self._above_limit
+        for step, is_large, is_bad in zip(steps, too_large, not_finite, strict=False):
+            if not is_bad:
+                since, batches = (since if batches else step, batches + 1) if is_large else (0, 0)
+        self._above_limit = since, batches
+        if batches >= _BLOW_UP_BATCHES and not any(not_finite):
+            self.context.warn_once(
+                "blown up",
+                f"The loss has blown up: since step {since} it has been over {_BLOW_UP_FACTOR} times its size at the"
+                " start. Lower the learning rate, or set `gradient_clip_val`.",
+            )
 
     def _judge(self, step: int, loss_is_bad: bool, weights_are_bad: bool, may_end_fit: bool) -> None:
         if weights_are_bad and self._first_bad_loss is not None:

@@ -114,6 +114,8 @@ class TrainingEpochLoop(Loop):
                 batch = next(data_fetcher)[0] if self._agreement is None else self._agreement.next_batch()
                 if progress.batch:  # an epoch's first batch also waits for the workers to start
                     monitor.waited += perf_counter() - asked_at
+                else:
+                    context.stopwatch.seconds["data"] += perf_counter() - asked_at
             last = data_fetcher.done if self._agreement is None else self._agreement.ended
             source = batch = transfer_batch(context, batch, 0)
         width, behind = context.round.width, context.round.behind
@@ -276,7 +278,8 @@ class TrainingEpochLoop(Loop):
         self.trainer.state.stage = RunningStage.VALIDATING
         if self.train_step.window.ends and not context.dialect.always_zero_grad_for_validation:
             context.hooks.on_module("on_validation_model_zero_grad")
-        self.val_loop.run()
+        with context.stopwatch.running("validation"):
+            self.val_loop.run()
         self._back_to_training()
 
     def validate_counted_batch(self) -> None:

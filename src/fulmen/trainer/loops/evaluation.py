@@ -348,6 +348,7 @@ class EvaluationLoop(InferenceLoop):
                 self.log_eval_end_metrics(row)
             self._at_start = None
             if within_fit:
+                context.note_scores(row)
                 trainer.progress.phase = VALIDATION_END
             self._end()
         if trainer.sanity_checking:  # which leaves no trace in the counters

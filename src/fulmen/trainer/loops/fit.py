@@ -144,7 +144,8 @@ class FitLoop(Loop):
         self.epoch_loop.val_loop.begin_epoch()
         self.context.hooks.notify("on_train_epoch_start")
         self._cover_new_groups()
-        self.data.begin_pass()
+        with self.context.stopwatch.running("data"):
+            self.data.begin_pass()
         progress.phase = BATCH
 
     def _cover_new_groups(self) -> None:
@@ -201,6 +202,7 @@ class FitLoop(Loop):
         row = context.reports.publish()
         if not progress.row_logged:
             progress.row_logged = True
+            context.note_scores(row)
             context.write_row(row, default_step=progress.logger_step - 1)
             context.flush_loggers()
 

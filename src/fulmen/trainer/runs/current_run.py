@@ -10,7 +10,10 @@ import os
 import secrets
 import threading
 import time
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
 
 from fulmen.loggers.logger import FolderLogger
 from fulmen.storage import files, processes, run_records, stamps
@@ -18,12 +21,16 @@ from fulmen.storage.run_records import RunRecord, whole_path
 from fulmen.storage.secrets import mask_text
 from fulmen.storage.values import has_finite_weights
 from fulmen.trainer.runs.identity import Identity, savers_of
+from fulmen.utilities.apply_func import read_scalars
 from fulmen.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
+    from fulmen.trainer.runs.provenance import Checkout
     from fulmen.trainer.trainer import Trainer
 
 _CHECKPOINTS_LISTED = 50  # the newest; older ones are found by their stamps
+_MOST_SCORES = 64  # for each checkpoint; the logs have the others
+_SECONDS_FOR_GIT = 2  # after the fit has ended
 
 
 def log_folder(trainer: Trainer) -> str:
@@ -46,6 +53,10 @@ class CurrentRun:
         self.attempt, self.saves = max(attempt, len(record.attempts)), 0
         self.step_saved_in_full: int | None = None
         self.is_outrun = False  # see `locate.is_outrun`
+        self.leaves_files = False  # whether the latest fit has a log folder or checkpoints
+        self.vitals: dict[str, Any] = {}  # of the latest fit; see `insight/vitals.py`
+        self._scores: dict[str, tuple[object, int]] = {}  # by name: the latest value over a whole set, and its step
+        self._checkout: Checkout | None = None
         self._keeps_record = False
         self._lock, self._over = threading.Lock(), threading.Event()
 
@@ -55,10 +66,13 @@ class CurrentRun:
 
     def begin(self, trainer: Trainer, changed: list[str]) -> None:
         """Write the record, unless the fit leaves no other file either. `changed` tells of new settings."""
-        record, logs = self.record, log_folder(trainer)
+        from fulmen.storage import run_notes  # these two are not needed to import the Trainer
+        from fulmen.trainer.runs import provenance
+
+        record, logs, self.vitals = self.record, log_folder(trainer), {}
         self.attempt, self.saves, self._over = self.attempt + 1, 0, threading.Event()
-        has_files = bool(logs or trainer.checkpoint_callbacks) and not trainer.fast_dev_run
-        self._keeps_record = has_files and trainer.is_global_zero
+        self.leaves_files = bool(logs or trainer.checkpoint_callbacks) and not trainer.fast_dev_run
+        self._keeps_record = self.leaves_files and trainer.is_global_zero
         if not self._keeps_record:
             return
         record.folders = [whole_path(saver.dirpath) for saver in savers_of(trainer) if saver.dirpath]
@@ -69,7 +83,11 @@ class CurrentRun:
             self._keeps_record = False
             raise RuntimeError(f"Another process has just resumed run {record.id}. Give each job its own `run_name`.")
         start = {"time": time.time(), "step": trainer.global_step, "log_dir": logs, "changed": changed}
-        record.attempts.append(process | start)
+        for attempt in record.attempts[1:]:  # the first and the latest keep these, so that the record stays small
+            attempt.update(packages={}, settings={})
+        record.attempts.append(process | start | provenance.describe(trainer))
+        self._checkout = provenance.Checkout()
+        run_notes.remove_pulses(record)
         record.identity, record.status, record.error = dataclasses.asdict(self.identity), run_records.RUNNING, ""
         self._write(trainer)
         threading.Thread(target=self._beat, args=(trainer, self._over), name="fulmen-record", daemon=True).start()
@@ -82,8 +100,10 @@ class CurrentRun:
 
     def _beat(self, trainer: Trainer, over: threading.Event) -> None:
         """Other hosts can tell a living run from a dead one only by the age of its record."""
-        while not over.wait(run_records.HEARTBEAT_SECONDS):
+        pause = min(1, run_records.HEARTBEAT_SECONDS)  # git's answer is soon there, and a kill must not lose it
+        while not over.wait(pause):
             self._write(trainer)
+            pause = min(4 * pause, run_records.HEARTBEAT_SECONDS)
 
     def stamp(self, trainer: Trainer, is_full: bool) -> dict[str, Any]:
         """The entry that names this run in a checkpoint. `order` grows with each save, whatever the clocks say."""
@@ -106,16 +126,35 @@ class CurrentRun:
             return
         entry = {"path": whole_path(path), "step": trainer.global_step}
         entry |= {key: stamp[key] for key in ("order", "full", "finite")}
+        entry["scores"] = self._scores_up_to(trainer.global_step)
         with self._lock:
-            older = [it for it in self._existing() if it["path"] != entry["path"]]
-            self.record.checkpoints = [*older, entry][-_CHECKPOINTS_LISTED:]
             self.record.best = _best_of(trainer)
+            listed = [*(it for it in self._existing() if it["path"] != entry["path"]), entry]
+            best = {it["path"] for it in self.record.best}
+            kept = [it for it in listed[:-_CHECKPOINTS_LISTED] if it["path"] in best]
+            self.record.checkpoints = kept + listed[-_CHECKPOINTS_LISTED:]
         self._write(trainer)
+
+    def note_scores(self, step: int, row: Mapping[str, object]) -> None:
+        """Take in a validation's or an epoch's values. They are read from the device only around a save."""
+        if not self._keeps_record:
+            return
+        self._scores.update({name: (value, step) for name, value in row.items()})
+        for entry in self.record.checkpoints[-4:]:  # saved by hooks that ran before the epoch's values were in
+            if row and entry["step"] == step:
+                with self._lock:
+                    entry["scores"] = entry.get("scores", {}) | self._scores_up_to(step)
+
+    def _scores_up_to(self, step: int) -> dict[str, list[float | None]]:
+        known = {name: value for name, (value, at) in self._scores.items() if at <= step}  # a fit may have gone back
+        return {name: [score, self._scores[name][1]] for name, score in scores_in(known).items()}
 
     def _existing(self) -> list[dict[str, Any]]:
         return [it for it in self.record.checkpoints if not files.is_local(it["path"]) or files.exists(it["path"])]
 
     def end(self, trainer: Trainer, error: BaseException | None) -> None:
+        from fulmen.storage import run_notes
+
         record = self.record
         self._over.set()
         if not self._keeps_record:
@@ -128,9 +167,12 @@ class CurrentRun:
         else:
             record.status, record.error = run_records.FAILED, mask_text(f"{type(error).__name__}: {error}")[:500]
         record.checkpoints = self._existing()
-        self._write(trainer)
+        with self._lock:
+            record.attempts[-1].update(self.vitals)
+        self._write(trainer, is_last=True)
         with self._lock, contextlib.suppress(OSError):
             self._keeps_record = False
+            run_notes.remove_pulses(record)
             if files.is_local(record.home):
                 processes.release(record.lock_path)
             if error is None and record.home in record.folders:  # programs take all in that folder for checkpoints
@@ -138,11 +180,14 @@ class CurrentRun:
                 if not files.listdir(os.path.dirname(record.path)):
                     files.remove(os.path.dirname(record.path))
 
-    def _write(self, trainer: Trainer) -> None:
+    def _write(self, trainer: Trainer, is_last: bool = False) -> None:
         with self._lock:
             if not self._keeps_record:
                 return
             self.record.step, self.record.epoch = int(trainer.global_step), int(trainer.current_epoch)
+            self.record.attempts[-1]["logged_step"] = int(trainer.progress.logger_step)
+            if self._checkout and (git := self._checkout.answer(_SECONDS_FOR_GIT if is_last else None)):
+                self.record.attempts[-1]["git"] = git
             try:
                 run_records.write(self.record)
             except (
@@ -156,6 +201,20 @@ class CurrentRun:
             (self.identity, self.record, self.attempt),
             {"saves": self.saves, "is_outrun": self.is_outrun},
         )
+
+
+def scores_in(row: Mapping[str, object]) -> dict[str, float | None]:
+    """The plain numbers of a row, with None for those that are not finite. One replica alone cannot read a TPU's."""
+
+    def is_number(value: object) -> bool:
+        if isinstance(value, Tensor):
+            return (
+                type(value) is Tensor and value.numel() == 1 and value.device.type != "xla" and not value.is_complex()
+            )
+        return isinstance(value, (int, float))
+
+    numbers = read_scalars(dict([it for it in row.items() if is_number(it[1])][:_MOST_SCORES]))
+    return {str(name): float(value) if math.isfinite(value) else None for name, value in numbers.items()}
 
 
 def _best_of(trainer: Trainer) -> list[dict[str, Any]]:

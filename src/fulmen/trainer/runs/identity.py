@@ -110,11 +110,11 @@ def identify(trainer: Trainer, ckpt_path: object) -> Identity:
     source = trainer.fit_loop.data.source.instance if trainer.state.fn == "fit" else trainer.datamodule
     hparams = plain(module.hparams)
     hparams = hparams if isinstance(hparams, dict) else {}
-    arguments = _FIRST_SEEN.setdefault(module, {}).setdefault("arguments", _arguments_of(module))
+    arguments = _FIRST_SEEN.setdefault(module, {}).setdefault("arguments", arguments_of(module))
     settings = digests(hparams, "hparams.", resumed) | (options.cli_settings or {})
     settings |= digests({name: it for name, it in arguments.items() if name not in hparams}, "module.", resumed)
     if hasattr(source, "train_dataloader") and not isinstance(source, torch.nn.Module):
-        settings |= digests(_arguments_of(source), "data.", resumed)
+        settings |= digests(arguments_of(source), "data.", resumed)
         settings |= digests(plain(getattr(source, "hparams", {})), "data.", resumed)
     flags = {name: getattr(trainer, name) for name in _FLAGS} | {name: getattr(options, name) for name in _OPTIONS}
     return Identity(
@@ -155,7 +155,8 @@ def note_config(trainer: Trainer, config: dict[str, Any], defaults: dict[str, An
     left_out = ("config", "ckpt_path", "restore", "weights_only", "seed_everything")
     rest = {name: value for name, value in config.items() if name not in left_out}
     leaves = dict(flattened(rest | {"trainer": flags}))  # first, since a config is nested deeper than `plain` goes
-    trainer._context.options.cli_settings = digests(plain(leaves), "config.")
+    options = trainer._context.options
+    options.cli_settings, options.cli_config = digests(plain(leaves), "config."), mask_settings(plain(leaves))
 
 
 def _chosen_version(trainer: Trainer) -> str:
@@ -188,7 +189,7 @@ def _describe(layer: torch.nn.Module) -> str:
     return f"{name}({layer.extra_repr()})"
 
 
-def _arguments_of(owner: object) -> dict[str, Any]:
+def arguments_of(owner: object) -> dict[str, Any]:
     """The arguments of its constructors that an object keeps under their own names, or after an underscore."""
     kept, names = getattr(owner, "__dict__", {}), []
     for kind in type(owner).__mro__:
@@ -208,7 +209,7 @@ def _data_of(loader: DataLoader[Any]) -> dict[str, int]:
     arrays = [it for value in held for it in (value[:8] if type(value) in (list, tuple) else [value]) if _is_array(it)]
     # A draw changes which rows there are, but not how many, and it leaves no indices in order.
     in_order = [it for it in sampled if len(it) > 4 and it[1:] == sorted(it[1:])]
-    sources = digests({key: plain(it) for key, it in _arguments_of(dataset).items() if key in _SOURCES}, "")
+    sources = digests({key: plain(it) for key, it in arguments_of(dataset).items() if key in _SOURCES}, "")
     certain = checksum([in_order, [it[0] for it in sampled], sorted(sources.items())])
     return {"(indices)": checksum(sampled), "(values)": digest(arrays), CERTAIN: certain}
 
