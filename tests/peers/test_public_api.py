@@ -1,4 +1,4 @@
-"""Every public name, method and argument of Lightning is ours too, but for the list in docs/migrating.md."""
+"""Every public name, method and argument of Lightning is ours too, but for the list in left_out.txt."""
 
 import fnmatch
 import json
@@ -24,11 +24,8 @@ def gaps(run_on, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def left_out():
-    """The patterns in the first column of the manual's table. `{a,b}` is either, and a pattern matches a gap's end."""
-    manual = (WALK.parents[2] / "docs" / "migrating.md").read_text()
-    rows = manual.partition("## What is left out")[2].partition("\n## ")[0].splitlines()
-    cells = [row.split("|")[1] for row in rows if row.startswith("|")]
-    return [pattern for cell in cells for written in re.findall("`(.+?)`", cell) for pattern in expand(written)]
+    lines = WALK.with_name("left_out.txt").read_text(encoding="utf-8").splitlines()
+    return [pattern for line in lines if line and not line.startswith("#") for pattern in expand(line)]
 
 
 def expand(pattern):
