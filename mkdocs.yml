@@ -55,6 +55,15 @@ plugins:
 nav:
   - Start:
       - Overview: index.md
+      - tutorial.md
+  - Guides:
+      - guides/fine-tune.md
+      - guides/cross-validation.md
+      - guides/predictions.md
+      - guides/clusters.md
+      - guides/configure.md
+      - guides/callback.md
+      - guides/slow-run.md
   - Reference:
       - trainer.md
       - callbacks.md
@@ -77,6 +86,7 @@ nav:
   - Coming from Lightning:
       - migrating.md
       - differences.md
+      - small-differences.md
   - Look up:
       - API reference:
           - api.md
