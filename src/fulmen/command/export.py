@@ -13,9 +13,12 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from fulmen.runtime import frozen
+from fulmen.command.export_peft import Adapted, SeveralModelsError, holds_adapters
+from fulmen.runtime import adapters, frozen
 from fulmen.storage import files, serialization, shards
 
+_SUFFIX = ".safetensors"
+_GIVE_CONFIG = "Write them with `LoraConfig(...).save_pretrained(DIR)`, and give DIR as --adapter-config."
 _PIECE_BYTES = 64 * 2**20
 _DTYPES = {
     **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
@@ -66,7 +69,7 @@ def _weights(checkpoint: Any) -> Mapping[str, Any]:
     return found
 
 
-def _header(weights: Mapping[str, Tensor], prefix: str) -> bytes:
+def _header(weights: Mapping[str, Tensor], names: Mapping[str, str]) -> bytes:
     """The safetensors library writes only from tensors that are all in memory, so its header is put together here."""
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
@@ -74,7 +77,7 @@ def _header(weights: Mapping[str, Tensor], prefix: str) -> bytes:
         if tensor.dtype not in _DTYPES or tensor.layout is not torch.strided:
             raise ValueError(f"safetensors cannot hold {name}, a {tensor.layout} tensor of {tensor.dtype}.")
         span = [offset, offset := offset + tensor.nbytes]
-        entries[name.removeprefix(prefix)] = {
+        entries[names[name]] = {
             "dtype": _DTYPES[tensor.dtype],
             "shape": tensor.shape,
             "data_offsets": span,
@@ -98,8 +101,8 @@ def _chosen(checkpoint: Any, prefix: str) -> dict[str, Tensor]:
     }
 
 
-def _write(source: _File | _Folder, weights: Mapping[str, Tensor], prefix: str, file: IO[bytes]) -> None:
-    file.write(_header(weights, prefix))
+def _write(source: _File | _Folder, weights: Mapping[str, Tensor], names: Mapping[str, str], file: IO[bytes]) -> None:
+    file.write(_header(weights, names))
     total = sum(it.nbytes for it in weights.values())
     with tqdm(total=total, unit="B", unit_scale=True, delay=2, leave=False, disable=None) as bar:
         for name in weights:
@@ -124,25 +127,63 @@ def _opened(path: str) -> Iterator[_File | _Folder]:
             yield _File(copy.name)
 
 
-def main(arguments: list[str]) -> int:
-    """Export one checkpoint. The status is 1 if that fails, and no file is then left."""
-    parser = argparse.ArgumentParser(prog="fulmen export", description="Write a checkpoint's weights as safetensors.")
-    parser.add_argument("checkpoint", help="a checkpoint file, or a folder of shards")
-    parser.add_argument("output", help="the file to write, such as model/model.safetensors")
-    parser.add_argument("--prefix", default="", help="export only the weights below this name, and take it off theirs")
-    options = parser.parse_args(arguments)
-    prefix = options.prefix and options.prefix.removesuffix(".") + "."
+def _export(source: _File | _Folder, options: argparse.Namespace) -> Iterator[str]:
+    """Write the files, and yield what the user is told of them."""
+    prefix, output = options.prefix and options.prefix.removesuffix(".") + ".", options.output
+    weights, is_file = _chosen(source.checkpoint, prefix), output.endswith(_SUFFIX)
+
+    def write(path: str, names: Mapping[str, str]) -> None:
+        with files.atomic_write(path) as file:
+            _write(source, {key: it for key, it in weights.items() if key in names}, names, file)
+
     try:
-        if not options.output.endswith(".safetensors"):
-            raise ValueError(f"the output {options.output!r} must end in .safetensors.")
+        adapted = Adapted.find(source.checkpoint, weights, options.adapter_config)
+    except SeveralModelsError:
+        if not is_file:
+            raise
+        adapted = None
+    if adapted is None and (options.merge or options.base or not is_file):
+        if holds_adapters(weights):
+            raise ValueError(f"the checkpoint lacks its adapter's settings. {_GIVE_CONFIG}")
+        rule = "--merge and --base need one" if is_file else f"the output {output!r} must end in {_SUFFIX}"
+        raise ValueError(f"the checkpoint holds no peft model, and {rule}.")
+    if adapted is not None and options.merge and is_file:
+        raise ValueError(f"--merge writes a folder, so the output {output!r} must not end in {_SUFFIX}.")
+    if is_file:
+        write(output, {key: key.removeprefix(prefix) for key in weights})
+        yield f"Wrote {len(weights)} tensors to {output}."
+    if is_file and (left_out := [key for key in source.checkpoint.get(frozen.KEY) or () if key.startswith(prefix)]):
+        yield (
+            f"The checkpoint was saved without its {len(left_out)} frozen weights, so that file lacks them too. Build"
+            " the module on the same base, and call `load_state_dict(load_file(path), strict=False)`."
+        )
+    if adapted is not None:
+        folder = f"{output.removesuffix(_SUFFIX)}-adapter" if is_file else output
+        yield (adapted.merge if options.merge else adapted.export)(folder, write, options.base)
+    elif holds_adapters(weights):
+        is_described = adapters.KEY in source.checkpoint.get("fulmen", {})
+        advice = "--prefix to choose one of its models." if is_described else f"its settings. {_GIVE_CONFIG}"
+        yield f"They load only into the module that was trained, on its base. A folder for peft needs {advice}"
+
+
+def main(arguments: list[str]) -> int:
+    """Export one checkpoint. The status is 1 if that fails, and no file is then left half written."""
+    parser = argparse.ArgumentParser(prog="fulmen export", description="Write a checkpoint's weights as safetensors.")
+    add = parser.add_argument
+    add("checkpoint", help="a checkpoint file, or a folder of shards")
+    add("output", help="the file to write, such as model/model.safetensors; or for a peft model, a folder")
+    add("--prefix", default="", help="export only the weights below this name, and take it off theirs")
+    add("--merge", action="store_true", help="merge a peft adapter into its base, as a folder that transformers loads")
+    add("--base", metavar="NAME", help="the folder or Hub name of the adapter's base (default: the one it names)")
+    add("--adapter-config", metavar="FILE", help="peft's adapter_config.json, for a checkpoint that lacks its contents")
+    options = parser.parse_args(arguments)
+    try:
         with _opened(options.checkpoint) as source:
-            weights = _chosen(source.checkpoint, prefix)
-            with files.atomic_write(options.output) as file:
-                _write(source, weights, prefix, file)
+            for line in _export(source, options):
+                print(line)
+    except BrokenPipeError:
+        raise
     except Exception as error:  # a damaged file can raise nearly anything
         print(f"fulmen export: {error}", file=sys.stderr)
         return 1
-    print(f"Wrote {len(weights)} tensors to {options.output}.")
-    if left_out := source.checkpoint.get(frozen.KEY):
-        print(f"The checkpoint was saved without its {len(left_out)} frozen weights, so the export lacks them too.")
     return 0

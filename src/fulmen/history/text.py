@@ -14,7 +14,7 @@ def printable(text: str) -> str:
 
 def shortened(text: str, width: int) -> str:
     """The end of a name or a path says the most, so more of that is kept."""
-    start = (width - 2) // 3
+    start = 0 if text.endswith(".ckpt") else (width - 2) // 3
     return text if len(text) <= width else f"{text[:start]}..{text[start + 2 - width :]}"
 
 

@@ -11,7 +11,7 @@ function usualRange(series, kept) {
   const lows = ascending(sorted.map((values) => quantile(values, 0.02)));
   const highs = ascending(sorted.map((values) => quantile(values, 0.98)));
   const [low, high] = [lows[Math.floor(lows.length / 2)], highs[Math.floor((highs.length - 1) / 2)]];
-  const reach = view.outliers ? Infinity : 2 * Math.max(high - low, Math.abs(high) / 4) || Infinity;
+  const reach = view.outliers ? Infinity : 2 * Math.max(high - low, view.log ? 0.5 : Math.abs(high) / 2) || Infinity;
   const inside = [...kept];
   for (const values of sorted) {
     const ends = [values.find((it) => it >= low - reach), values.findLast((it) => it <= high + reach)];
@@ -75,7 +75,7 @@ const SYMBOLS = {
   below: "m0 4 4.5-7h-9z",
 };
 function symbol(what, x, y, colour) {
-  const paint = { fill: what === "checkpoint" ? "#fff" : colour, stroke: colour, "stroke-width": what === "diverged" ? 2.5 : 1.5 };
+  const paint = { fill: what === "checkpoint" ? "#fff" : colour, stroke: what === "diverged" ? "#c62828" : colour, "stroke-width": what === "diverged" ? 2.5 : 1.5 };
   return svg("path", { class: what, d: `M${x.toFixed(1)} ${y.toFixed(1)}${SYMBOLS[what] ?? SYMBOLS.stopped}`, ...paint });
 }
 

@@ -1,25 +1,35 @@
 // Small charts of the score against each setting, so that one sees which setting matters.
 const MOST_CATEGORIES = 8;
 
-// The share of the variance of the runs' ranks that goes with a setting, less what chance would give (epsilon squared).
-// Ranks are used so that one diverged run does not decide it. A setting with many values is cut into four ranges.
-function effectOf(setting, ranked) {
+// What is left of some numbers, one for each run, once the mean of each of a setting's values is taken out.
+// A setting with many values is cut into four ranges.
+function without(setting, ranked, numbers) {
   const values = [...new Set(ranked.map((run) => run.settings[setting]))].sort(compare);
   const isCut = values.length > MOST_CATEGORIES && values.every((value) => typeof value === "number");
+  const keys = ranked.map((run) => values.indexOf(run.settings[setting])).map((at) => (isCut ? Math.floor((4 * at) / values.length) : at));
+  const groups = [];
+  keys.forEach((key, at) => (groups[key] ??= []).push(numbers[at]));
+  const means = groups.map((group) => group.reduce((sum, it) => sum + it, 0) / group.length);
+  return { setting, left: numbers.map((it, at) => it - means[keys[at]]), used: groups.length - 1 };
+}
+
+// For each setting, the share of the variance of the runs' ranks that it explains beyond the settings that explain
+// more, less what chance would give (the gain in adjusted R squared). With ranks, one diverged run cannot decide it.
+function effectsOf(settings, ranked) {
   const ranks = ranked.map((run) => ranked.findIndex((other) => scoreOf(other) === scoreOf(run)));
-  const groups = new Map();
-  ranked.forEach((run, at) => {
-    const place = values.indexOf(run.settings[setting]);
-    const key = isCut ? Math.floor((4 * place) / values.length) : place;
-    groups.set(key, [...(groups.get(key) ?? []), ranks[at]]);
-  });
-  const squares = (numbers) => {
-    const mean = numbers.reduce((sum, it) => sum + it, 0) / numbers.length;
-    return numbers.reduce((sum, it) => sum + (it - mean) ** 2, 0);
-  };
-  const within = [...groups.values()].reduce((sum, group) => sum + squares(group), 0) / (ranked.length - groups.size);
-  const effect = 1 - within / (squares(ranks) / (ranked.length - 1));
-  return Number.isFinite(effect) && groups.size > 1 ? Math.max(0, effect) : null;
+  const mean = ranks.reduce((sum, it) => sum + it, 0) / ranks.length;
+  let [left, freedom] = [ranks.map((rank) => rank - mean), ranked.length - 1];
+  const variance = (numbers, degrees) => numbers.reduce((sum, it) => sum + it * it, 0) / degrees;
+  const [whole, effects] = [variance(left, freedom), new Map()];
+  while (whole > 0) {
+    const tried = settings.filter((it) => !effects.has(it)).map((it) => without(it, ranked, left)).filter(({ used }) => used < freedom);
+    const [best] = tried.sort((a, b) => variance(a.left, freedom - a.used) - variance(b.left, freedom - b.used));
+    if (!best) break;
+    const gain = Math.max(0, variance(left, freedom) - variance(best.left, freedom - best.used)) / whole;
+    effects.set(best.setting, gain);
+    if (gain) [left, freedom] = [best.left, freedom - best.used];
+  }
+  return effects;
 }
 
 class EffectChart {

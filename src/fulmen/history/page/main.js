@@ -94,12 +94,13 @@ function placeCharts() {
   place(byId("charts"), curveCharts.filter((chart) => chart !== lead));
   const ranked = shown.filter((run) => scoreOf(run) !== null || run.stepOf("diverged") !== undefined);
   const varied = effectCharts.filter(({ setting }) => new Set(ranked.map((run) => run.settings[setting])).size > 1);
+  const effects = effectsOf(varied.map(({ setting }) => setting), ranked);
   for (const chart of varied) {
-    chart.effect = effectOf(chart.setting, ranked);
+    chart.effect = effects.get(chart.setting) ?? null;
     chart.note.textContent = chart.effect === null ? "" : `explains ${Math.round(100 * chart.effect)}%`;
   }
   byId("effects").hidden = !varied.length || !view.score;
-  byId("effects-title").replaceChildren(`${view.score} by setting`, html("small", {}, "those that explain most of the ranking first"));
+  byId("effects-title").replaceChildren(`${view.score} by setting`, html("small", {}, "and how much of the ranking each explains"));
   place(byId("effects").lastElementChild, varied.sort((a, b) => b.effect - a.effect));
 }
 

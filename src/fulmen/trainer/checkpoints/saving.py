@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from fulmen.callbacks import Checkpoint, EarlyStopping, WeightAveraging
 from fulmen.core.hparams import HyperparametersMixin, hparams_to_rebuild, note_constructors_changes
-from fulmen.runtime import buckets, frozen
+from fulmen.runtime import adapters, buckets, frozen
 from fulmen.runtime.ranks import shutdown
 from fulmen.storage.checkpoint_io import Stamp, wait_for_writes
 from fulmen.storage.migrations import FORMAT_VERSION
@@ -164,6 +164,8 @@ def dump(trainer: Trainer, weights_only: bool, positions: list[Any] | None = Non
         checkpoint["fulmen"] = _extras(trainer, positions or [None])
     if (run := trainer.fit_loop.context.run) is not None:
         checkpoint.setdefault("fulmen", {"format": FORMAT_VERSION})["run"] = run.stamp(trainer, not weights_only)
+    if described := adapters.describe(module):
+        checkpoint.setdefault("fulmen", {"format": FORMAT_VERSION})[adapters.KEY] = described
     for owner in (module, datamodule):
         if isinstance(owner, HyperparametersMixin) and owner.hparams:
             checkpoint.update(_hyperparameters(owner))

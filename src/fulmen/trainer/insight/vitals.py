@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from fulmen.history import text
 from fulmen.storage import files, processes, run_notes
-from fulmen.storage.run_records import RunRecord
+from fulmen.storage.run_records import RunRecord, whole_path
 from fulmen.trainer.insight import memory
 from fulmen.trainer.insight.latest import LatestValues
 from fulmen.trainer.progress import EPOCH_START
@@ -60,9 +60,10 @@ def tell(trainer: Trainer) -> None:
         return
     saver = trainer.checkpoint_callback
     checkpoint = getattr(saver, "best_model_path", "") or getattr(saver, "last_model_path", "")
+    entry = next((it for it in run.record.checkpoints if checkpoint and it["path"] == whole_path(checkpoint)), {})
     lines = {
         "Logs": _from_here(log_folder(trainer)),
-        "Checkpoint": _from_here(str(checkpoint)),
+        "Checkpoint": _from_here(str(checkpoint)) + ", whose weights are not finite" * (entry.get("finite") is False),
         "Time": text.shares(run.vitals["seconds"]),
         "Peak memory": text.memory(run.vitals["peak_memory"]),
     }
