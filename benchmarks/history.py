@@ -1,4 +1,4 @@
-"""How long `fulmen runs` takes on a thousand runs, and `fulmen report` on 50 runs of 100,000 points."""
+"""How long `fulmen runs` takes on a thousand runs, and `fulmen report` on 200 runs of 100,000 points."""
 
 import json
 import logging
@@ -51,12 +51,12 @@ def listing(logger_class):
 
 def report():
     steps, source = numpy.arange(100_000), numpy.random.default_rng(0)
-    for run in range(50):
+    for run in range(200):
         os.makedirs(f"long/{run}")
         rows = numpy.stack([steps, 1 / (1 + steps / 1000) + source.random(len(steps)) / 10], 1)
         numpy.savetxt(f"long/{run}/metrics.csv", rows, ["%d", "%.8f"], ",", header="step,loss", comments="")
     seconds, _ = timed("-m", "fulmen", "report", "long", "-o", "report.html")
-    print(f"A report of 50 long runs: {seconds:.1f} s, {os.path.getsize('report.html') / 2**20:.1f} MB.")
+    print(f"A report of 200 long runs: {seconds:.1f} s, {os.path.getsize('report.html') / 2**20:.1f} MB.")
 
 
 def main():

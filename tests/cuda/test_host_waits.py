@@ -1,5 +1,6 @@
 """The host must run ahead of the device. Within a step that shows no value, nothing of ours may wait for it."""
 
+import time
 import warnings
 
 import pytest
@@ -9,7 +10,10 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import fulmen as L
 from fulmen.callbacks import ModelCheckpoint, Rollback, Timer
+from fulmen.history import search
 from fulmen.loggers import CSVLogger
+from fulmen.storage import run_notes
+from fulmen.trainer.insight import vitals
 
 FIRST, LAST = 4, 12  # the batches between which waits are counted; DDP's first steps wait, to lay out its buckets
 RECIPE = {"gradient_clip_val": 0.1, "accumulate_grad_batches": 2}
@@ -166,3 +170,19 @@ def test_evaluation_does_not_wait():
 
     data = DataLoader(ROWS, 2, pin_memory=True)
     assert waits_of(lambda: L.Trainer(accelerator="cuda", devices=1).validate(Evaluating(), data)) == []
+
+
+def test_the_pulse_gets_values_from_the_device_without_a_wait(monkeypatch):
+    class Pulsing(Logging):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            for _ in range(1000 if batch_idx == LAST - 2 else 5):
+                time.sleep(0.01)
+                seen.update(name for pulse in search.find_one(".").pulses for name in pulse.values)
+                if "loss" in seen:
+                    break
+
+    seen = set()
+    monkeypatch.setattr(vitals, "TICK_SECONDS", 0.01), monkeypatch.setattr(run_notes, "PULSE_SECONDS", 0.01)
+    trainer = quiet(logger=CSVLogger("logs"), log_every_n_steps=1000, max_epochs=1)
+    assert waits_of(lambda: trainer.fit(Pulsing())) == [] and "loss" in seen
+    assert search.find_one(".").record.attempts[0]["peak_memory"].keys() >= {"device"}

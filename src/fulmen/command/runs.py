@@ -168,6 +168,7 @@ def _meeting(conditions: list[str], runs: list[Run]) -> list[Run]:
         if (parts := re.fullmatch(r"\s*(.+?)\s*(!=|<=|>=|==?|<|>)\s*(.*?)\s*", condition, re.DOTALL)) is None:
             raise ValueError(f"--where {condition!r} needs a name, a sign and a value, such as lr=0.01 or 'lr<0.1'.")
         name, operator, wanted = parts.groups()
+        values: list[object]
         if name in ("status", "step"):
             values = [run.status if name == "status" else run.step for run in kept]
         elif (metric := _metric_named(name, runs)) and not scores.is_gauge(metric):

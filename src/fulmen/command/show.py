@@ -42,6 +42,7 @@ def _facts(details: dict[str, Any], shows_all: bool) -> Iterator[tuple[str, str]
         yield "packages", ", ".join(f"{name} {packages[name]}" for name in names) + more
     if machine := details["hardware"]:
         devices = f"{machine['processes']} x {machine['device']} on {text.count(machine['nodes'], 'node')}"
+        devices += f" by {machine['launcher']}" if machine.get("launcher") else ""
         cores = f"{machine['cores']} cores, {text.count(machine['threads'], 'thread')}"
         yield "hardware", f"{devices}, {machine['strategy']}; {machine['system']}, {cores}"
     yield "logs", ", ".join(details["logs"])

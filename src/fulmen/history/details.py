@@ -29,7 +29,7 @@ def details_of(found: Found) -> dict[str, Any]:
     details = dataclasses.asdict(run) | {"command": _command_of(latest)}
     details |= {key: latest.get(key) for key in ("folder", "git", "packages", "hardware")}
     details |= {"parent": record.parent if record else "", "starts": starts, "checkpoints": files}
-    details["logs"] = [found.from_here(it) for it in found.log_dirs]
+    details["logs"] = [found.from_here(it) for it in (record.log_dirs if record else found.log_dirs)]
     details["evaluations"] = [dataclasses.asdict(it) for it in found.evaluations]
     return mask_settings(details)
 

@@ -2,6 +2,7 @@
 
 import html
 import importlib.resources
+import itertools
 import json
 import math
 import re
@@ -74,9 +75,7 @@ def _data(found: Sequence[Found]) -> dict[str, Any]:
     runs = [each.run for each in found]
     tables = [mask_settings(run.settings) for run in runs]
     (folder, labels), swept, score = search.labels_of(runs), settings.swept(tables), search.ranking_metric(runs)
-    names = dict.fromkeys(
-        [*filter(None, [score]), *(name for it in (*curves, *(r.metrics for r in runs)) for name in it)]
-    )
+    names = dict.fromkeys(itertools.chain(filter(None, [score]), *curves, *(run.metrics for run in runs)))
     hparams = [settings.flat(run.hparams) for run in runs if run.hparams]
     shared = {name: cell(it)[:300] for table in hparams[:1] for name, it in table.items() if name not in swept}
     rows = [

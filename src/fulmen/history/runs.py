@@ -121,9 +121,11 @@ class Found:
         if trained and run.status in (UNKNOWN, RUNNING, STALLED, DEAD):  # a record lags behind the log
             run.step = max(run.step or 0, self._step_after(max(trained)))
         if run.diverged_at is None:
-            losses = [curve for name, curve in curves.items() if "loss" in name.lower() and not scores.is_of_test(name)]
-            # A part of a loss may begin at 0, or be NaN throughout. So it takes half of the losses.
-            steps = [step for step in map(scores.divergence_of, losses) if step is not None]
+            losses = {name: it for name, it in curves.items() if "loss" in name.lower() and not scores.is_of_test(name)}
+            # A part of a loss may be NaN throughout, or begin at 0. So it takes half of those that began as numbers.
+            losses = {name: curve for name, curve in losses.items() if math.isfinite(curve[1][0])} or losses
+            ends = (scores.divergence_of(curve, scores.is_named_as_whole(name)) for name, curve in losses.items())
+            steps = [step for step in ends if step is not None]
             if steps and (2 * len(steps) >= len(losses) or run.status == DIVERGED):
                 run.diverged_at = round(min(steps) / self.logged_per_step)
         if run.status == DIVERGED and run.diverged_at is None:
@@ -145,9 +147,9 @@ class Found:
         evaluated: dict[str, tuple[float | None, int]] = {}
         for evaluation in sorted(self.evaluations, key=lambda it: it.step == step):
             evaluated |= {name: (value, evaluation.step) for name, value in evaluation.scores.items()}
-        for name, point in evaluated.items():  # a validation may have been on other data than the fit's
-            is_better = name not in found or (point[1] == step and found[name][1] != step) or scores.is_of_test(name)
-            found[name] = point if is_better else found[name]
+        for name, later in evaluated.items():  # a validation may have been on other data than the fit's
+            is_better = name not in found or (later[1] == step and found[name][1] != step) or scores.is_of_test(name)
+            found[name] = later if is_better else found[name]
         for name, (value, at) in found.items():
             is_gone = run.diverged_at is not None and step is not None and at <= run.diverged_at < step
             run.metrics[name] = value if value is not None and math.isfinite(value) and not is_gone else None

@@ -58,11 +58,12 @@ def latest_by(curve: Curve, step: float) -> tuple[float, float] | None:
     return (curve[0][index], curve[1][index]) if index >= 0 else None
 
 
-def divergence_of(curve: Curve) -> float | None:
-    """The step since which a loss has been NaN, infinite, or far above where it began."""
+def divergence_of(curve: Curve, is_whole: bool) -> float | None:
+    """The step since which a loss has been NaN, infinite, or far above where it began. One batch may be a spike."""
     steps, values = curve
     first = [abs(it) for it in values[:1] if math.isfinite(it)]
     limit, index = max(_BLOW_UP_FLOOR, _BLOW_UP_FACTOR * sum(first)), len(values)
     while index and not -math.inf < values[index - 1] <= limit:
         index -= 1
-    return steps[index] if index < len(values) else None
+    is_spike = not is_whole and index == len(values) - 1 and math.isfinite(values[-1])
+    return steps[index] if index < len(values) and not is_spike else None

@@ -31,8 +31,17 @@ def find_runs(roots: Sequence[str]) -> list[Found]:
                 it for it in folders if not it.startswith(".") and it not in ("site-packages", "node_modules")
             ]
     claimed = {_inode(folder) for it in found for folder in _folders_of(it)}
+    _give_logs_to_the_latest(found)
     found += [Found(Run(folder), [folder]) for folder in unrecorded if _inode(folder) not in claimed]
     return sorted(found, key=lambda it: re.sub(r"\d+", lambda digits: digits[0].zfill(12), it.run.path))
+
+
+def _give_logs_to_the_latest(found: list[Found]) -> None:
+    """Fits that share a logger each count from step 0, so the folder's curves are those of the last of them."""
+    taken: set[str] = set()
+    for each in sorted(found, key=lambda it: -it.record.updated if it.record else 0):
+        each.log_dirs = [folder for folder in each.log_dirs if folder not in taken]
+        taken.update(each.log_dirs)
 
 
 def _inode(folder: str) -> tuple[int, int] | str:

@@ -60,10 +60,12 @@ def tell(trainer: Trainer) -> None:
         return
     saver = trainer.checkpoint_callback
     checkpoint = getattr(saver, "best_model_path", "") or getattr(saver, "last_model_path", "")
-    entry = next((it for it in run.record.checkpoints if checkpoint and it["path"] == whole_path(checkpoint)), {})
+    is_dead = checkpoint and any(
+        it["path"] == whole_path(checkpoint) and not it["finite"] for it in run.record.checkpoints
+    )
     lines = {
         "Logs": _from_here(log_folder(trainer)),
-        "Checkpoint": _from_here(str(checkpoint)) + ", whose weights are not finite" * (entry.get("finite") is False),
+        "Checkpoint": _from_here(str(checkpoint)) + ", whose weights are not finite" * bool(is_dead),
         "Time": text.shares(run.vitals["seconds"]),
         "Peak memory": text.memory(run.vitals["peak_memory"]),
     }

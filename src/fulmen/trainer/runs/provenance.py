@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _SOURCE_FILES = (".py", ".ipynb", ".sh", ".toml", ".yaml", ".yml")  # the untracked files that may shape a run
 _MOST_FILES, _MOST_WORD_LENGTH = 100, 2000
+_LAUNCHERS = {"TORCHELASTIC_RUN_ID": "torchrun", "SLURM_STEP_ID": "srun", "OMPI_COMM_WORLD_SIZE": "mpirun"}
 _LIMITS = ("max_epochs", "max_steps", "val_check_interval", "limit_val_batches")
 
 
@@ -41,6 +42,7 @@ def describe(trainer: Trainer) -> dict[str, Any]:
         "processes": trainer.world_size,
         "nodes": trainer.num_nodes,
         "strategy": type(trainer.strategy).__name__,
+        "launcher": next((name for variable, name in _LAUNCHERS.items() if variable in os.environ), ""),
     }
     return {
         "command": command,
@@ -67,8 +69,8 @@ def _settings(trainer: Trainer) -> dict[str, Any]:
     """Those that the run's identity holds only as checksums."""
     datamodule, options = trainer.datamodule, trainer._context.options
     data = _numbers_of(datamodule)
-    if getattr(datamodule, "_log_hyperparams", False):
-        data |= plain(dict(datamodule.hparams))
+    if datamodule is not None and getattr(datamodule, "_log_hyperparams", False):
+        data |= hparams if isinstance(hparams := plain(datamodule.hparams), dict) else {}
     if isinstance(loader := trainer.fit_loop.data.source.instance, DataLoader):
         data["batch_size"] = loader.batch_size
     flags = {name: getattr(trainer, name) for name in _LIMITS}
