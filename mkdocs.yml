@@ -71,6 +71,7 @@ nav:
       - saving.md
       - resume.md
       - right-numbers.md
+      - runs.md
       - diagnosing.md
       - tuning.md
       - cli.md

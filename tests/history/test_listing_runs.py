@@ -221,6 +221,17 @@ def test_what_was_swept_is_shown_once_and_filters_and_groups(capsys):
         assert runs.main(flags) == 1 and flags[1].partition("=")[0] in capsys.readouterr().err
 
 
+def test_rates_that_a_schedule_derives_are_not_shown_as_swept(capsys):
+    class Scheduled(Scored):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), self.hparams.best)
+            return [optimizer], [torch.optim.lr_scheduler.OneCycleLR(optimizer, self.hparams.best, total_steps=10)]
+
+    for rate in (0.01, 0.03):
+        fitted(Scheduled(rate), logger=CSVLogger("."))
+    assert list(table(capsys)[1][0]) == ["run", "status", "step", "best"]
+
+
 def test_a_clis_config_counts_and_a_wide_sweep_fits(capsys, monkeypatch):
     for patience in (3, 4):
         callbacks = (

@@ -71,8 +71,10 @@ class Found:
         with run.noting_problems():
             record = run_records.read(path)
             latest = record.attempts[-1] if record.attempts else {}
+            # A start that found the run finished has trained nothing, and knows nothing of its loss.
+            trained = next((it for it in reversed(record.attempts) if it["step"] < record.step), latest)
             run.id, run.name, run.status, run.step = record.id, record.name, record.current_status(), record.step
-            run.error, run.diverged_at = mask_text(record.error), latest.get("diverged_at")
+            run.error, run.diverged_at = mask_text(record.error), trained.get("diverged_at")
             run.resumed_at = [it["step"] for it in record.attempts[1:] if it["step"] < record.step]
             found.record, found.log_dirs, found.evaluations = record, record.log_dirs, run_notes.evaluations_of(record)
             if record.step and (ratio := latest.get("logged_step", 0) / record.step) and not 0.75 < ratio < 1.25:

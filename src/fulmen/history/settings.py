@@ -69,10 +69,23 @@ def _last_part(name: str) -> str:
     return name.rpartition(".")[2]
 
 
+def _echoes(name: str, other: str, tables: Sequence[Settings]) -> bool:
+    """Whether a setting repeats an earlier one. A schedule makes the optimizer's rate a multiple of it."""
+    is_derived = name.startswith(("optimizer.", "command."))
+    if not (
+        is_derived or _last_part(name) == _last_part(other) or (other.startswith("trainer.") and "config." in name)
+    ):
+        return False
+    pairs = [(table[name], table.get(other)) for table in tables if table.get(name) is not None]
+    if name.startswith("optimizer.") and all(type(own) is float and type(it) is float and it for own, it in pairs):
+        return len({f"{own / it:.6g}" for own, it in pairs}) == 1
+    return all(_comparable(own) == _comparable(it) for own, it in pairs)
+
+
 def swept(tables: Sequence[Settings]) -> dict[str, str]:
     """The names whose values differ between runs, each with its shortest label. A setting that only echoes another, as
     the optimizer's rate echoes `lr`, is left out."""
-    kept: dict[str, list[str]] = {}
+    kept: list[str] = []
     for name in sorted(dict.fromkeys(itertools.chain(*tables)), key=_priority):
         if _NOT_SWEPT.search(name):
             continue
@@ -82,13 +95,8 @@ def swept(tables: Sequence[Settings]) -> dict[str, str]:
         known = list(itertools.compress(values, knows))
         if len(set(known)) < 2:
             continue
-        is_echo = (
-            (source > 2 or _last_part(other) == _last_part(name))
-            and all(it in (theirs, "None") for it, theirs in zip(values, others, strict=True))
-            for other, others in kept.items()
-        )
-        if not any(is_echo):
-            kept[name] = values
+        if not any(_echoes(name, other, tables) for other in kept):
+            kept.append(name)
     labels = {}
     for name in kept:
         parts = [it for it in name.split(".") if it != "init_args"]

@@ -34,7 +34,7 @@ def measured(trainer: Trainer) -> Iterator[None]:
     """Around the training, on every rank. Afterwards the run holds its `vitals`."""
     context, monitor, over = trainer._context, trainer.fit_loop.epoch_loop.monitor, threading.Event()
     run, began, thread, monitor.waited = context.run, time.perf_counter(), None, 0.0
-    context.stopwatch = Stopwatch()
+    context.stopwatch, batches_before = Stopwatch(), context.progress.total_batches
     if run.leaves_files and files.is_local(run.record.home):
         monitor.latest = LatestValues(context, trainer.fit_loop.epoch_loop.store, lambda: monitor.losses[-1:])
         heart = _Heart(trainer, run.record, monitor.latest)
@@ -51,6 +51,8 @@ def measured(trainer: Trainer) -> Iterator[None]:
         seconds["steps"] = max(0.0, time.perf_counter() - began - sum(seconds.values()))
         run.vitals = {"seconds": seconds, "peak_memory": memory.peak(trainer.strategy.root_device)}
         run.vitals["diverged_at"] = monitor.diverged_at
+        if context.progress.total_batches == batches_before:  # as when a finished run is resumed
+            run.vitals = {}
 
 
 def tell(trainer: Trainer) -> None:
@@ -66,10 +68,11 @@ def tell(trainer: Trainer) -> None:
     lines = {
         "Logs": _from_here(log_folder(trainer)),
         "Checkpoint": _from_here(str(checkpoint)) + ", whose weights are not finite" * bool(is_dead),
-        "Time": text.shares(run.vitals["seconds"]),
-        "Peak memory": text.memory(run.vitals["peak_memory"]),
+        "Time": text.shares(run.vitals["seconds"]) if run.vitals else "",
+        "Peak memory": text.memory(run.vitals.get("peak_memory", {})),
     }
-    rank_zero_info(text.table([[title, line] for title, line in lines.items() if line], indent="  "))
+    if any(lines.values()):
+        rank_zero_info(text.table([[title, line] for title, line in lines.items() if line], indent="  "))
 
 
 def _from_here(path: str) -> str:
