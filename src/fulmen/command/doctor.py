@@ -53,14 +53,15 @@ def _parser() -> argparse.ArgumentParser:
         prog="fulmen doctor",
         description="Print the versions, devices, cluster and backend that fulmen would use, then train, save and "
         "resume a tiny model on them. On a cluster, start it as you would start your program.",
+        epilog="The exit status is 0 if all is well. See docs/gpu.md#fulmen-doctor.",
         allow_abbrev=False,
     )
     devices = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_NTASKS_PER_NODE") or "auto"
     nodes = os.environ.get("GROUP_WORLD_SIZE") or os.environ.get("SLURM_NNODES") or "1"
     add = parser.add_argument
-    add("--accelerator", default="auto", help="such as cpu, cuda, mps or tpu (default: auto)")
+    add("--accelerator", default="auto", help="the kind of device, such as cpu, cuda, mps or tpu (default: auto)")
     add("--devices", default=devices, help="how many on each node, or which ones (default: the job's, or all)")
-    add("--num-nodes", type=int, default=nodes, help="default: the job's, or 1")
+    add("--num-nodes", type=int, default=nodes, help="how many machines (default: the job's, or 1)")
     add("--folder", default=".", help="where to try a checkpoint, which is removed afterwards (default: here)")
     add("--timeout", type=float, default=120, help="seconds after which the checks count as hung (default: 120)")
     return parser

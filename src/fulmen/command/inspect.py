@@ -18,9 +18,11 @@ _VALUE_WIDTH = 100
 def main(arguments: list[str]) -> int:
     """Describe one file or sharded folder. The status is 1 if it is damaged or unreadable."""
     parser = argparse.ArgumentParser(
-        prog="fulmen inspect", description="Show what a checkpoint holds, without running code from it."
+        prog="fulmen inspect",
+        description="Show what a checkpoint holds, without running code from it.",
+        epilog="The exit status is 1 if the file is damaged. See docs/checkpoint-files.md#looking-inside.",
     )
-    parser.add_argument("file", help="a path or URL")
+    parser.add_argument("file", help="a checkpoint file or a folder of shards, as a path or URL")
     parser.add_argument("--all", action="store_true", help=f"list every tensor, not the first {_TENSORS_SHOWN}")
     options = parser.parse_args(arguments)
     status = 0

@@ -123,18 +123,21 @@ def main(arguments: list[str]) -> int:
     """The status is 0 if the program repeats and resumes, 1 if it does not, and 2 if that could not be found out."""
     parser = argparse.ArgumentParser(
         prog="fulmen verify",
-        description="Run a program's first fit twice, and once more with a kill and a resume, in folders of their own.",
+        description="Find out whether a program repeats and resumes exactly. Its first fit is run twice, and once more"
+        " with a kill and a resume, in temporary folders.",
+        epilog="The exit status is 0 if all runs agree, 1 if not, and 2 if that could not be found out."
+        " See docs/diagnosing.md#whether-a-program-repeats.",
     )
-    parser.add_argument("--batches", type=int, default=100, help="how many to compare at most (default: 100)")
+    parser.add_argument("--batches", type=int, default=100, help="how many batches to compare at most (default: 100)")
     parser.add_argument(
         "--devices",
         type=_device_counts,
         metavar="N,M",
         help="compare runs on these numbers of devices instead, and resume on another number; --batches counts updates",
     )
-    parser.add_argument("--dialect", help="as for `fulmen run`")
-    parser.add_argument("program", help="a Python file")
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the program's own")
+    parser.add_argument("--dialect", help="the Lightning version to behave as, such as 1.9 or 2")
+    parser.add_argument("program", help="the Python file to run")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the arguments to pass to the program")
     options = parser.parse_args(arguments)
     if options.batches < 2:
         parser.error(f"--batches {options.batches} must be at least 2")

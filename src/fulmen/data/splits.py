@@ -92,4 +92,5 @@ def check_same_split(loaders: list[Any], compare: Compare, fix: str) -> None:
                 f"The processes have drawn different splits or orders of the data: `{key[1]}` differs between them. One"
                 " would train on what another validates on, and samples would be missed. Call `seed_everything` before"
                 f" the split, or give the split a seed of its own. If each is meant to hold its own part, {fix}."
+                " See fulmen's docs/right-numbers.md#splits."
             )

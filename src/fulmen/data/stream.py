@@ -60,7 +60,10 @@ def _takes_indices_in_turn(loader: Any) -> bool:
 def warn_inexact(reasons: list[str]) -> None:
     """One warning for all that keeps a resumed run from matching an uninterrupted one."""
     if reasons:
-        rank_zero_warn(f"This run resumes, but not bit for bit: {'; '.join(dict.fromkeys(reasons))}.")
+        rank_zero_warn(
+            f"This run resumes, but not bit for bit: {'; '.join(dict.fromkeys(reasons))}."
+            " See fulmen's docs/resume.md#when-a-resume-is-not-exact."
+        )
 
 
 class Stream:

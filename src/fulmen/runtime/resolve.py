@@ -24,6 +24,7 @@ from fulmen.utilities.imports import is_installed
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
 
 StrategyRegistry = Registry("strategy")
+"""The names that `strategy=` takes. `register(name, cls)` adds one."""
 StrategyRegistry.register("single_device", SingleDeviceStrategy, "One process on one device")
 DDPStrategy.register_strategies(StrategyRegistry)
 register_xla_strategies(StrategyRegistry)

@@ -262,6 +262,7 @@ def _explain(name: str, refusal: pickling.RefusedError) -> str:
     return (
         f"The checkpoint {name} holds {what}, and loading that could run code. If you trust the file, {allow}"
         "pass `weights_only=False` (or set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1)."
+        " See fulmen's docs/checkpoint-files.md#reading."
     )
 
 

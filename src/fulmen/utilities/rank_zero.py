@@ -100,6 +100,7 @@ class _RankZeroOnly:
 
 
 rank_zero_only = _RankZeroOnly()
+"""A decorator: the function runs only in the first process."""
 
 
 def warn(message: str | Warning, category: type[Warning] = UserWarning) -> None:

@@ -118,7 +118,10 @@ class DataSource:
         return distribute(loader, kwargs, mode)
 
 
-STREAM_CHOICES = "Or have that done with `Trainer(shard_iterables=True)`. `shard_iterables=False` keeps the repeats."
+STREAM_CHOICES = (
+    "Or have that done with `Trainer(shard_iterables=True)`. `shard_iterables=False` keeps the repeats."
+    " See fulmen's docs/right-numbers.md#streams."
+)
 
 
 def watch_for_repeats(context: RunContext, loader: Any) -> Watch | None:

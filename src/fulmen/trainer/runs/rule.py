@@ -12,7 +12,7 @@ from fulmen.trainer.runs.settings import OPAQUE, digest_of
 
 _TO_START_AFRESH = (
     f"To start afresh, give this run a name of its own: `Trainer(run_name=...)`, {NAME_VARIABLE} or"
-    " `fulmen run --name`."
+    " `fulmen run --name`. See fulmen's docs/resume.md#which-run-last-continues."
 )
 
 

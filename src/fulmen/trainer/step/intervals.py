@@ -58,5 +58,6 @@ def _is_sized_in_steps(context: RunContext, config: LRSchedulerConfig, steps: fl
             f"{type(config.scheduler).__name__} has a length of {min(equal):g}, this fit's number of steps. With"
             f" no `interval` it would be stepped by the epoch, only {epochs:g} times. Return it as {{'scheduler':"
             " scheduler, 'interval': 'step'}, or with 'interval': 'epoch' if that is meant."
+            " See fulmen's docs/trainer.md#optimizers-and-schedulers."
         )
     return False
