@@ -18,6 +18,8 @@ def on_files(files, config):
         text = (CHECKOUT / source).read_text(encoding="utf-8")
         if source.endswith(".py"):
             text = f"# {source}\n\n````python\n{text}````\n"
+        if page != "index.md":  # a search should find the pages that explain first
+            text = f"---\nsearch: {{boost: 0.2}}\n---\n{text}"
         files.append(File.generated(config, page, content=text))
     return files
 
