@@ -186,7 +186,9 @@ class TrainingData:
             return None, refuse_other_dealing(mid_epoch)
         self.loaded_at, self.pass_is_fresh = state["loaded_at"], state["pass_is_fresh"]
         feed.keeps_marks = self._may_refetch()
-        within_pass = mid_epoch or self.pass_is_fresh
+        # A data module may have put its data at the next epoch already, and then cannot give the last one again.
+        is_left_alone = all(it.program_has_state for it in feed.streams) and all(map(_has_read_all, ranks))
+        within_pass = (mid_epoch and not (is_left_alone and self.context.progress.is_last_batch)) or self.pass_is_fresh
         feeds = [rank["feed"] for rank in ranks]
         feed.seek(feeds, strategy.global_rank, strategy.world_size, within_pass, state["refetch"])
         refetched = next(feed, None) if state["refetch"] else None
@@ -204,6 +206,12 @@ class TrainingData:
         self.feed.skip_to(batch, begun=self.pass_is_fresh)
         self.pass_is_fresh = False
         return self.feed.done
+
+
+def _has_read_all(state: dict[str, Any]) -> bool:
+    feed = state["feed"]
+    is_at_end = feed["fetched"] == feed.get("full_length") or all(it["finished"] for it in feed["streams"])
+    return is_at_end and not state["refetch"]
 
 
 def refuse_other_dealing(mid_epoch: bool) -> list[str]:
