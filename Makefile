@@ -65,9 +65,9 @@ test-large-quick: .venv-large/large.stamp
 test-browser: .venv-browser/browser.stamp
 	.venv-browser/bin/python -m pytest tests/browser $(PYTEST_ARGS)
 
-test-clients: .venv-clients/clients.stamp .venv-vision/vision.stamp
+test-clients: .venv-clients/clients.stamp .venv-vision/vision.stamp .venv-clients-2.4/pinned.stamp
 	FULMEN_CLIENTS_19=$(CURDIR)/.venv-clients/lightning-1.9 FULMEN_CLIENTS_VISION=$(CURDIR)/.venv-vision/bin/python \
-		.venv-clients/bin/python -m pytest tests/clients $(PYTEST_ARGS)
+		FULMEN_CLIENTS_24=$(CURDIR)/.venv-clients-2.4/bin/python .venv-clients/bin/python -m pytest tests/clients $(PYTEST_ARGS)
 
 # torch_xla works with one torch only, which is also the oldest that we support, so the core tests run there too,
 # without the slow ones unless OLDEST_TORCH_MARKS is set to nothing.
@@ -140,6 +140,11 @@ clean:
 	$(@D)/bin/pip install --quiet '$(TORCH)' --requirement tests/clients/requirements.txt --editable .
 	$(@D)/bin/pip install --quiet --upgrade --no-deps --ignore-requires-python --target $(@D)/lightning-1.9 \
 		--requirement tests/clients/requirements-1.9.txt
+	touch $@
+
+.venv-clients-2.4/pinned.stamp: pyproject.toml tests/clients/requirements-2.4.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet '$(TORCH)' --requirement tests/clients/requirements-2.4.txt --editable .
 	touch $@
 
 .venv-vision/vision.stamp: pyproject.toml tests/clients/requirements-vision.txt

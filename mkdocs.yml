@@ -86,6 +86,7 @@ nav:
       - performance.md
   - Coming from Lightning:
       - migrating.md
+      - packages.md
       - differences.md
       - small-differences.md
   - Look up:

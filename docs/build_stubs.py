@@ -1,6 +1,6 @@
 """Writes the `.pyi` files through which editors and type checkers find Lightning's paths under `fulmen`.
 
-They go to `stubs/`, which the build copies into the wheel. At run time, those modules are served from
+They go to `stubs/`, which the build copies into the wheel, editable or not. At run time, those modules are served from
 `names/paths.txt`. Run this after a change to that table.
 """
 
@@ -37,7 +37,8 @@ def stubs():
             is_ours = any(it.with_suffix(".py").exists() for it in (path, path / "__init__", path.parent))
             if name == "pytorch" or not is_ours:
                 path = STUBS / path.relative_to(SOURCE)
-                found[path / "__init__.pyi" if children else path.with_suffix(".pyi")] = HEADER + "".join(lines)
+                stub = "_names.pyi" if name == "pytorch" else "__init__.pyi"  # our `pytorch/__init__.py` takes them
+                found[path / stub if children else path.with_suffix(".pyi")] = HEADER + "".join(lines)
     return found
 
 

@@ -8,6 +8,8 @@ USAGE = """usage: fulmen COMMAND ...
 
 commands:
   run      run a Python program, with Lightning's packages resolving to fulmen
+  install  install packages that are built on Lightning, with fulmen in its place
+  check    list what a project uses from Lightning that fulmen lacks
   inspect  show what a checkpoint holds, without running code from it
   export   write a checkpoint's weights as a safetensors file, or as a folder for peft
   runs     list the runs below a folder
@@ -19,12 +21,13 @@ commands:
   doctor   check that this machine or cluster can train, save and resume
 
 `fulmen COMMAND --help` tells more. `fulmen --version` prints the version."""
+COMMANDS = [line.split()[0] for line in USAGE.splitlines() if line.startswith("  ")]
 
 
 def main() -> int:
     """Run the command in `sys.argv`, and return its exit status."""
     command, *arguments = sys.argv[1:] or [""]
-    if command in ("run", "inspect", "export", "doctor", "runs", "show", "watch", "report", "diff", "verify"):
+    if command in COMMANDS:
         try:
             status = importlib.import_module(f"fulmen.command.{command}").main(arguments)
             sys.stdout.flush()

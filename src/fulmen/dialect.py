@@ -4,6 +4,11 @@ import dataclasses
 import os
 
 ENVIRONMENT_VARIABLE = "FULMEN_DIALECT"
+CHOICES = "'2', '2.0' to '2.6', or '1.0' to '1.9'"
+LAST_RELEASES = (
+    *("1.0.8", "1.1.8", "1.2.10", "1.3.8", "1.4.9", "1.5.10", "1.6.5", "1.7.7", "1.8.6", "1.9.5"),
+    *("2.0.9", "2.1.4", "2.2.5", "2.3.3", "2.4.0", "2.5.6", "2.6.6"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +91,9 @@ DIALECTS = {
         **{field.name: not field.default for field in dataclasses.fields(Dialect) if field.type is bool},  # type: ignore[arg-type]
     ),
 }
-for _release in ("1.0.8", "1.1.8", "1.2.10", "1.3.8", "1.4.9", "1.5.10", "1.6.5", "1.7.7", "1.8.6"):
+# The releases of 2.x differ only in the version that programs see, and in the private names that they have.
+DIALECTS |= {it[:3]: Dialect(lightning_version=it) for it in LAST_RELEASES if it >= "2"}
+for _release in (it for it in LAST_RELEASES if it < "1.9"):
     _name = _release[:3]
     DIALECTS[_name] = dataclasses.replace(
         DIALECTS["1.9"],
@@ -104,5 +111,5 @@ def current_dialect() -> Dialect:
     """The dialect that `fulmen run`, `fulmen.alias` or the environment chose; 2.x if none did."""
     name = os.environ.get(ENVIRONMENT_VARIABLE) or "2"
     if name not in DIALECTS:
-        raise ValueError(f"{ENVIRONMENT_VARIABLE}={name!r} is not a dialect. Set it to '2', or '1.0' to '1.9'.")
+        raise ValueError(f"{ENVIRONMENT_VARIABLE}={name!r} is not a dialect. Set it to {CHOICES}.")
     return DIALECTS[name]

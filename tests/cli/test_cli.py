@@ -303,3 +303,20 @@ def test_the_configs_optimizer_gets_a_layer_that_setup_builds():
     arguments = ["fit", "--trainer.fast_dev_run=1", "--trainer.accelerator=cpu", "--optimizer=SGD"]
     cli = LightningCLI(Late, args=arguments)
     assert any(it is cli.model.head.weight for it in cli.trainer.optimizers[0].param_groups[0]["params"])
+
+
+class WithSettings(BoringModel):
+    def __init__(self, settings: dict[str, float] | None = None):
+        super().__init__()
+        self.save_hyperparameters()
+
+
+def test_a_typed_entry_of_a_dict_joins_those_in_the_checkpoint():
+    def run(*words):
+        return LightningCLI(
+            WithSettings, trainer_defaults=QUICK | {"logger": False}, save_config_callback=None, args=words
+        )
+
+    path = run("fit", "--model.settings.lr=1", "--model.settings.eps=2").trainer.checkpoint_callback.best_model_path
+    model = run("validate", "--ckpt_path", path, "--model.settings.lr=3", "--model.settings.new=4").model
+    assert model.hparams.settings == {"lr": 3, "eps": 2, "new": 4}

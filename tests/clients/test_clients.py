@@ -9,6 +9,8 @@ import sys
 import pytest
 
 JOBS = sorted(pathlib.Path(__file__).parent.glob("*_job.py"))
+# By a word in a job's name: the variable that names the Python of its environment.
+ENVIRONMENTS = {"_vision_": "FULMEN_CLIENTS_VISION", "_24_": "FULMEN_CLIENTS_24"}
 
 
 def results(folder, python, *command):
@@ -20,10 +22,10 @@ def results(folder, python, *command):
 
 @pytest.mark.parametrize("job", JOBS, ids=lambda job: job.stem.removesuffix("_job"))
 def test_the_numbers_are_lightnings(job):
-    dialect = "1.9" if "_1x_" in job.name else "2"
+    dialect = "1.9" if "_1x_" in job.name else "2.4" if "_24_" in job.name else "2"
     if dialect == "1.9":
         os.environ["PYTHONPATH"] = os.environ["FULMEN_CLIENTS_19"]
-    python = os.environ["FULMEN_CLIENTS_VISION"] if job.name.startswith("anomalib") else sys.executable
+    python = next((os.environ[name] for word, name in ENVIRONMENTS.items() if word in job.name), sys.executable)
     expected = results("lightning", python, job)
     assert expected
     got = results("fulmen", python, "-m", "fulmen", "run", "--dialect", dialect, job)

@@ -136,3 +136,16 @@ pathlib.Path(f"rank{fabric.global_rank}").write_text(json.dumps([*facts, *sys.ar
     result = run(*FULMEN, "run", "--devices=2", "--accelerator=cpu", "--precision=64-true", "job.py", "--n", "1")
     assert result.returncode == 0, result.stderr
     assert [json.loads(pathlib.Path(f"rank{n}").read_text()) for n in (0, 1)] == [[3, "64-true", "--n", "1"]] * 2
+
+
+@pytest.mark.parametrize("flag", ["", " -E"])
+def test_a_command_is_found_on_the_path(flag, monkeypatch):
+    os.makedirs("bin")
+    os.makedirs("mytrain")  # a checkout has a folder of the command's name
+    with open("bin/mytrain", "w") as file:
+        file.write(f"#!{sys.executable}{flag}\nimport sys, lightning\nprint(sys.argv[1], lightning.__version__)\n")
+    os.chmod("bin/mytrain", 0o755)
+    monkeypatch.setenv("PATH", os.path.abspath("bin"), prepend=os.pathsep)
+    command = [sys.executable, "-m", "fulmen", "run", "--dialect", "2.2", "mytrain", "fit"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert "-E ignores PYTHONPATH" in done.stderr if flag else done.stdout.split() == ["fit", "2.2.5"]

@@ -10,14 +10,14 @@ import torch
 import torch.distributed as dist
 
 import fulmen as L
-from fulmen.compat import distributed, helpers, helpers_1_9, retired
+from fulmen.compat import connectors, distributed, helpers, helpers_1_9, retired
 from fulmen.demos import BoringModel
 
 
 def test_the_connector_tells_what_auto_means():
-    connector = helpers._AcceleratorConnector(accelerator="cpu", devices="auto")
+    connector = connectors._AcceleratorConnector(accelerator="cpu", devices="auto")
     assert (connector._accelerator_flag, connector._devices_flag, connector.is_distributed) == ("cpu", 1, False)
-    assert helpers._AcceleratorConnector(accelerator="cpu", devices=2).is_distributed
+    assert connectors._AcceleratorConnector(accelerator="cpu", devices=2).is_distributed
 
 
 def test_lazy_loading_and_leaving_the_meta_device():

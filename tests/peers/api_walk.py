@@ -115,7 +115,9 @@ def compare(api):
         except (ImportError, AttributeError):
             gaps[short] = "missing"
             continue
-        if isinstance(theirs, list):
+        if "_only_imports" in getattr(ours, "__dict__", ()):  # a stand-in, which raises when it is used
+            gaps[short] = "missing"
+        elif isinstance(theirs, list):
             gaps |= {f"{short}({argument})": gap for argument, gap in signature_gaps(theirs, ours)}
         elif "Unsupported" not in [it.__name__ for it in getattr(ours, "__mro__", ())]:  # those only refuse
             for member, details in theirs.items():

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor
@@ -59,7 +60,7 @@ class CheckpointFiles:
 
     # Names
 
-    def file_exists(self, filepath: Any, trainer: Trainer) -> bool:
+    def file_exists(self, filepath: str | Path, trainer: Trainer) -> bool:
         """Whether rank 0 sees the file."""
         # Only rank 0 looks, since NFS would remember on the other machines that the file was missing.
         return trainer.strategy.broadcast(trainer.is_global_zero and files.exists(filepath))
@@ -120,9 +121,6 @@ class CheckpointFiles:
         """The files in `dirpath` that are named as a "last" checkpoint is, whichever run wrote them."""
         names = files.listdir(self.dirpath) if self.dirpath else []
         return {files.join(self.dirpath, name) for name in names if self._is_named_last(name)}
-
-    def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:
-        return self.last_files()
 
     def _is_named_last(self, path: str) -> bool:
         stem = _FIELD.sub(".*", re.sub(r"[^\w{}:]", ".", self.CHECKPOINT_NAME_LAST))

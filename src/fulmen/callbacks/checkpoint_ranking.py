@@ -7,6 +7,7 @@ import functools
 import os
 import weakref
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -190,8 +191,8 @@ class CheckpointRanking(CheckpointFiles):
         self._last_checkpoint_saved = filepath
         if not self._is_aside:
             self._last_global_step_saved, self._batches_saved = trainer.global_step, trainer.progress.total_batches
-        options = {} if self._base is None else {"frozen_base": self._base}
-        stamp = trainer.save_checkpoint(filepath, self.save_weights_only, **options)  # type: ignore[arg-type]
+        with contextlib.nullcontext() if self._base is None else trainer._leaving_out(self._base):
+            stamp = trainer.save_checkpoint(filepath, self.save_weights_only)
         self._written.pop(self._displaced, None)
         self._written[filepath] = stamp
         self._batches_at = {path: it for path, it in self._batches_at.items() if path in self._written}
@@ -234,7 +235,7 @@ class CheckpointRanking(CheckpointFiles):
         self.best_k_models, self._promised = dict(self.best_k_models), self._stored
         self._displaced, self._written = "", {}
 
-    def to_yaml(self, filepath: Any = None) -> None:
+    def to_yaml(self, filepath: str | Path | None = None) -> None:
         """Write the best checkpoints' paths and scores, by default to "best_k_models.yaml" beside them."""
         import yaml
 

@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -17,6 +18,7 @@ from fulmen.callbacks.checkpoint_resume import LatestSave
 from fulmen.callbacks.early_stopping import describe_missing_monitor
 from fulmen.callbacks.old_arguments import translated_by
 from fulmen.core.callback import Callback
+from fulmen.names.members import Lent
 from fulmen.runtime import frozen
 from fulmen.storage import claims, files
 from fulmen.storage.checkpoint_io import TorchCheckpointIO, innermost, wait_for_writes
@@ -24,6 +26,7 @@ from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 from fulmen.utilities.overrides import ignores_batch
 from fulmen.utilities.rank_zero import rank_zero_info, rank_zero_warn
 from fulmen.utilities.scores import default_mode
+from fulmen.utilities.types import STEP_OUTPUT
 
 if TYPE_CHECKING:
     from fulmen.core.module import LightningModule
@@ -45,6 +48,7 @@ class ModelCheckpoint(CheckpointRanking, Checkpoint):
     """
 
     restore_best = save_trainable_only = False
+    _fs, _find_last_checkpoints = Lent(), Lent()
     _folder_is_derived = False
     _follows_validation = True  # no schedule was given, so an epoch that is not validated is not saved
     _defer_save_until_validation = False  # a save is due, and waits for a score of the weights
@@ -58,7 +62,7 @@ class ModelCheckpoint(CheckpointRanking, Checkpoint):
     @translated_by("checkpoint_arguments")
     def __init__(
         self,
-        dirpath: Any = None,
+        dirpath: str | Path | None = None,
         filename: str | None = None,
         monitor: str | None = None,
         verbose: bool = False,
@@ -84,8 +88,9 @@ class ModelCheckpoint(CheckpointRanking, Checkpoint):
         mode = default_mode(monitor) if mode is None else mode
         check_choice("mode", mode, ("min", "max"))
         _check_schedule(save_top_k, monitor, every_n_train_steps, every_n_epochs, train_time_interval)
-        local = dirpath and files.is_local(dirpath)
-        self.dirpath: Any = os.path.realpath(files.local_path(dirpath)) if local else dirpath
+        self.dirpath: Any = (
+            os.path.realpath(files.local_path(dirpath)) if dirpath and files.is_local(dirpath) else dirpath
+        )
         self.filename, self.monitor, self.mode, self.verbose = filename, monitor, mode, verbose
         self.save_last, self.save_top_k, self.save_on_exception = save_last, save_top_k, save_on_exception
         self.save_weights_only, self.auto_insert_metric_name = save_weights_only, auto_insert_metric_name
@@ -186,7 +191,7 @@ class ModelCheckpoint(CheckpointRanking, Checkpoint):
 
     @ignores_batch
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: Any, batch_idx: int
     ) -> None:
         if every := self._every_n_train_steps:
             # With several optimizers the count can jump over a multiple, and under accumulation it rests on one.
@@ -359,7 +364,8 @@ class ModelCheckpoint(CheckpointRanking, Checkpoint):
         if not (self.save_last or (self._is_on() and self.monitor is None)):
             return False
         path = self._free_path(trainer, {}, "final", None, "last")
-        trainer.save_checkpoint(path, weights_only=True, frozen_base=self._base)
+        with trainer._leaving_out(self._base):
+            trainer.save_checkpoint(path, weights_only=True)
         self._note_outcome(trainer)
         rank_zero_info(f"The weights changed in `on_train_end`, and are saved in {path}.")
         return True

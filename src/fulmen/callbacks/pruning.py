@@ -50,7 +50,7 @@ class ModelPruning(Callback):
 
     def __init__(
         self,
-        pruning_fn: Any,
+        pruning_fn: Callable | str,
         parameters_to_prune: Targets = (),
         parameter_names: list[str] | None = None,
         use_global_unstructured: bool = True,

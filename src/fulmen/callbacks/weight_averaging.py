@@ -17,6 +17,7 @@ from fulmen.utilities.apply_func import apply_to_collection
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.overrides import ignores_batch
 from fulmen.utilities.rank_zero import rank_zero_warn
+from fulmen.utilities.types import STEP_OUTPUT
 
 if TYPE_CHECKING:
     from fulmen.core.module import LightningModule
@@ -106,7 +107,7 @@ class WeightAveraging(Callback):
 
     @ignores_batch
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: Any, batch_idx: int
     ) -> None:
         steps = trainer.global_step
         if steps > self._latest_update_step and self.should_update(step_idx=steps - 1):

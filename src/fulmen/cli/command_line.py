@@ -10,10 +10,19 @@ from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 import fulmen
 from fulmen.cli import instantiate, saved_settings
-from fulmen.cli.parser import AUTOMATIC, ArgsType, LightningArgumentParser, keeping_nulls, summary_of
+from fulmen.cli.parser import (
+    AUTOMATIC,
+    ArgsType,
+    LightningArgumentParser,
+    config_action,
+    keeping_nulls,
+    summary_of,
+    unchecked,
+)
 from fulmen.cli.save_config import SaveConfigCallback
 from fulmen.core.callback import Callback
 from fulmen.core.datamodule import LightningDataModule
@@ -22,6 +31,7 @@ from fulmen.core.module import LightningModule
 from fulmen.core.untrusted import only_known_classes
 from fulmen.dialect import current_dialect
 from fulmen.names import finder
+from fulmen.names.members import refuse_ignored_overrides
 from fulmen.storage import serialization, stamps
 from fulmen.trainer.runs.identity import note_config
 from fulmen.trainer.trainer import Trainer
@@ -70,6 +80,8 @@ class LightningCLI:
             rebuild arguments that are objects.
     """
 
+    _builds_with_config = False
+
     def __init__(
         self,
         model_class: Callable[..., LightningModule] | None = None,
@@ -98,19 +110,20 @@ class LightningCLI:
         self.seed_everything_default = False if seed_everything_default is None else seed_everything_default
         self.auto_configure_optimizers = auto_configure_optimizers
         self._accept_old_arguments(kwargs)
+        refuse_ignored_overrides([self])
         # Lightning 1.9's CLI neither writes a config into checkpoints nor reads one back.
         config_in_checkpoints = current_dialect().cli_config_in_checkpoints
         self._records_config = load_from_checkpoint_support and config_in_checkpoints
 
-        per_subcommand = {name: self.parser_kwargs[name] for name in self.subcommands() if name in self.parser_kwargs}
-        shared = {name: value for name, value in self.parser_kwargs.items() if name not in per_subcommand}
-        self.setup_parser(run, shared, per_subcommand)
+        self.setup_parser(run, *self._setup_parser_kwargs(self.parser_kwargs))
         self._typed = saved_settings.typed_keys(sys.argv[1:] if args is None else args)
         self.parse_arguments(self.parser, args)
         self.subcommand: str | None = self.config["subcommand"] if run else None
         if self.subcommand and config_in_checkpoints:
             self._parse_ckpt_path()
         self._set_seed()
+        if self._records_config:
+            self._add_instantiators()
         self.before_instantiate_classes()
         self.instantiate_classes()
         self.after_instantiate_classes()
@@ -129,6 +142,11 @@ class LightningCLI:
 
     # The parser
 
+    def _setup_parser_kwargs(self, parser_kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The main parser's arguments, and those of each subcommand's."""
+        per_subcommand = {name: parser_kwargs[name] for name in self.subcommands() if name in parser_kwargs}
+        return {name: value for name, value in parser_kwargs.items() if name not in per_subcommand}, per_subcommand
+
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
         """Name the Trainer methods to offer, each with the arguments that the command line does not set."""
@@ -141,7 +159,7 @@ class LightningCLI:
     def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
         """Return a new parser that takes `--config`."""
         parser = self.parser_class(**{"dump_header": [_made_by()], **kwargs})
-        parser.add_argument("-c", "--config", action="config", help="A YAML or JSON file of settings.")
+        parser.add_argument("-c", "--config", action=config_action(), help="A YAML or JSON file of settings.")
         return parser
 
     def setup_parser(
@@ -164,15 +182,19 @@ class LightningCLI:
         if not isinstance(trainer_class, type):
             trainer_class = require("jsonargparse").class_from_function(trainer_class)
         choices = parser.add_subcommands()
-        for name, supplied in self.subcommands().items():
+        for name in self.subcommands():
             summary = summary_of(getattr(trainer_class, name))
-            subparser = self.init_parser(**{"description": summary, **kwargs.get(name, {})})
-            self._add_arguments(subparser)
-            self._subcommand_parsers[name] = subparser
-            self._subcommand_method_arguments[name] = subparser.add_method_arguments(
-                trainer_class, name, skip={*supplied}
-            )
-            choices.add_subcommand(name, subparser, help=summary)
+            options = {"description": summary, **kwargs.get(name, {})}
+            self._subcommand_parsers[name] = self._prepare_subcommand_parser(trainer_class, name, **options)
+            choices.add_subcommand(name, self._subcommand_parsers[name], help=summary)
+
+    def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> LightningArgumentParser:
+        subparser, supplied = self.init_parser(**kwargs), self.subcommands()[subcommand]
+        self._add_arguments(subparser)
+        self._subcommand_method_arguments[subcommand] = subparser.add_method_arguments(
+            klass, subcommand, skip={*supplied}
+        )
+        return subparser
 
     def _add_arguments(self, parser: LightningArgumentParser) -> None:
         self.add_default_arguments_to_parser(parser)
@@ -229,7 +251,8 @@ class LightningCLI:
         weights_only = self._get(self.config, "weights_only")
         checkpoint = serialization.load(path, "meta", weights_only)
         saved = {k: value for k, value in checkpoint.get("hyper_parameters", {}).items() if k != "_instantiator"}
-        saved = saved_settings.without(saved, self._given_by_user(checkpoint))
+        dicts = saved_settings.dicts_in(self._get(self.config, "model"))
+        saved = saved_settings.without(saved, self._given_by_user(checkpoint), dicts)
         if "_class_path" in saved:
             saved = {"class_path": saved.pop("_class_path"), "dict_kwargs": saved}
         elif self.subclass_mode_model and saved:
@@ -287,13 +310,20 @@ class LightningCLI:
     def after_instantiate_classes(self) -> None:
         """Override this to act between building and running."""
 
-    def _recording_instantiators(self) -> list[tuple[Any, type]]:
-        if not self._records_config:
-            return []
+    def _add_instantiators(self) -> None:
+        """Have the config become the hyperparameters. A subclass overrides this with nothing to turn that off."""
+        self._builds_with_config = True
+
+    def _dump_config(self) -> None:
         import yaml
 
-        options: Any = {"format": "yaml", "skip_link_targets": False, "skip_validation": True, **keeping_nulls()}
+        options: Any = {"format": "yaml", "skip_link_targets": False, **unchecked(), **keeping_nulls()}
         self.config_dump = self._section(yaml.safe_load(self.parser.dump(self.config, **options)))
+
+    def _recording_instantiators(self) -> list[tuple[Any, type]]:
+        if not self._builds_with_config:
+            return []
+        self._dump_config()
         targets = (("model", self.model_class, LightningModule), ("data", self.datamodule_class, LightningDataModule))
         return [
             (instantiate.RecordingInstantiator(key, self.config_dump.get(key)), cls or base)
@@ -320,7 +350,9 @@ class LightningCLI:
         return self.trainer_class(**config)
 
     @staticmethod
-    def configure_optimizers(lightning_module: LightningModule, optimizer: Optimizer, lr_scheduler: Any = None) -> Any:
+    def configure_optimizers(
+        lightning_module: LightningModule, optimizer: Optimizer, lr_scheduler: LRScheduler | None = None
+    ) -> Any:
         """Return what the model's `configure_optimizers` should, given `--optimizer` and `--lr_scheduler`."""
         if isinstance(lr_scheduler, instantiate.ReduceLROnPlateau):
             schedule = {"scheduler": lr_scheduler, "monitor": lr_scheduler.monitor}

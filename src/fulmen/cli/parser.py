@@ -128,6 +128,21 @@ def keeping_nulls() -> dict[str, bool]:
     return {"skip_unset" if hasattr(require("jsonargparse"), "Unset") else "skip_none": False}
 
 
+def _is_before(*version: int) -> bool:
+    """Packages pin older releases of jsonargparse than our extra asks for."""
+    return tuple(map(int, require("jsonargparse").__version__.split(".")[:2])) < version
+
+
+def config_action() -> Any:
+    """The action of `--config`."""
+    return require("jsonargparse").ActionConfigFile if _is_before(4, 39) else "config"
+
+
+def unchecked() -> dict[str, bool]:
+    """The argument that makes `dump` take a config as it is."""
+    return {"skip_check" if _is_before(4, 35) else "skip_validation": True}
+
+
 def summary_of(component: object) -> str | None:
     """The first line of a docstring, for a subcommand's help."""
     return (inspect.getdoc(component) or "").partition("\n")[0].replace("%", "%%") or None

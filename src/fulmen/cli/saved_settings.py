@@ -60,11 +60,26 @@ def keys_in_files(paths: Any) -> set[Key]:
     return _of_model(key for text in texts for key in _keys_in(yaml.safe_load(text)))
 
 
-def without(saved: dict[str, Any], keys: set[Key], above: Key = ()) -> dict[str, Any]:
-    """The saved hyperparameters that are left when these are taken out."""
+def dicts_in(settings: Any) -> dict[Key, dict[str, object]]:
+    """The model's parsed settings whose values are dicts."""
+    return {_key(name): value for name, value in (settings or {}).items() if type(value) is dict}
+
+
+def without(
+    saved: dict[str, Any], keys: set[Key], dicts: dict[Key, dict[str, object]], above: Key = ()
+) -> dict[str, Any]:
+    """The saved hyperparameters that are left when these are taken out.
+
+    The parser replaces a dict as a whole, so one that is left gets the user's entries from `dicts`.
+    """
+    own = {name: it for name, it in dicts.get(above, {}).items() if _has_any(above + _key(str(name)), keys)}
     left = {}
     for name, value in saved.items():
         key = above + _key(str(name))
         if key == above or key not in keys:
-            left[name] = without(value, keys, key) if type(value) is dict else value
-    return left
+            left[name] = without(value, keys, dicts, key) if type(value) is dict else value
+    return left | own
+
+
+def _has_any(start: Key, keys: set[Key]) -> bool:
+    return any(key[: len(start)] == start for key in keys)

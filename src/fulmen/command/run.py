@@ -3,9 +3,11 @@
 import argparse
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 
 from fulmen import compat
 
@@ -19,8 +21,10 @@ def main(arguments: list[str]) -> int:
     parser = _parser()
     ours, pythons = _split(arguments)
     options = parser.parse_args(ours)
-    if blind := _flag_that_hides_the_alias(pythons):
-        parser.error(f"Python's {blind} ignores PYTHONPATH, which carries the alias. Call fulmen.alias() instead.")
+    program = _find_command(pythons[0]) if pythons else None
+    if blind := _flag_that_hides_the_alias(pythons if program is None else _pythons_options(program, pythons[1:])):
+        fix = "Call fulmen.alias() instead" if program is None else f"Run {program} as a script, by its path"
+        parser.error(f"Python's {blind} ignores PYTHONPATH, which carries the alias. {fix}.")
     try:
         compat.export_alias(vars(options).pop("dialect"))
     except ValueError as error:
@@ -29,7 +33,8 @@ def main(arguments: list[str]) -> int:
         if not name.strip():
             parser.error("--name must not be empty")
         os.environ["FULMEN_RUN_NAME"] = name
-    command, restarts = [sys.executable, *pythons], vars(options).pop("max_restarts")
+    command = [sys.executable, *pythons] if program is None else [program, *pythons[1:]]
+    restarts = vars(options).pop("max_restarts")
     starts_ranks = any(value is not None for value in vars(options).values())
     if restarts < 0:
         parser.error(f"--max-restarts {restarts} must be 0 or more")
@@ -47,21 +52,39 @@ def main(arguments: list[str]) -> int:
     if os.name == "nt":  # there, exec starts a new process and returns to the shell at once
         signal.signal(signal.SIGINT, lambda *_: None)  # the console tells the program too, which must get to save
         return subprocess.call(command)
-    os.execv(sys.executable, command)
+    os.execv(command[0], command)
+
+
+def _find_command(word: str) -> str | None:
+    """The path of a command such as `pytest`. What Python itself can run comes first, and then this environment's."""
+    is_pythons = os.path.isfile(word) or os.path.isfile(os.path.join(word, "__main__.py"))
+    if is_pythons or word.startswith("-") or os.path.dirname(word):
+        return None
+    return shutil.which(word, path=sysconfig.get_path("scripts")) or shutil.which(word)
+
+
+def _pythons_options(program: str, arguments: list[str]) -> list[str]:
+    """What the interpreter is given when a command is Python, or a script whose first line names Python."""
+    if os.path.basename(program).startswith("python"):
+        return arguments
+    with open(program, "rb") as file:
+        match = re.match(rb"#!.*python\S*(.*)", file.readline(1024))
+    return os.fsdecode(match[1]).split() if match else []
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="fulmen run",
-        usage="%(prog)s [options] [Python's options] (script.py | -m module | -c code) [arguments]",
+        usage="%(prog)s [options] [Python's options] (script.py | -m module | -c code | command) [arguments]",
         description="Run a program as `python` would, with `lightning`, `pytorch_lightning` and `lightning_fabric`"
-        " resolving to fulmen in it and in its Python children.",
+        " resolving to fulmen in it and in its Python children. A command, such as pytest, is looked for in this"
+        " environment and then on the PATH.",
         allow_abbrev=False,
     )
     parser.add_argument(
         "--dialect",
         choices=compat.DIALECTS,
-        metavar="{2,1.9,...,1.0}",
+        metavar="{2,2.5,...,2.0,1.9,...,1.0}",
         help="the Lightning version to behave as (default: FULMEN_DIALECT, else the installed one's, else 2)",
     )
     parser.add_argument("--name", help="the run's name, by which ckpt_path='last' finds it (default: FULMEN_RUN_NAME)")

@@ -8,18 +8,19 @@ The other modules here hold names that exist only for compatibility.
 import os
 import sys
 
+from fulmen.dialect import CHOICES, LAST_RELEASES
 from fulmen.names import finder
 from fulmen.names.paths import ROOTS
 
-DIALECTS = ("2", *(f"1.{minor}" for minor in range(9, -1, -1)))
+DIALECTS = ("2", *(release[:3] for release in reversed(LAST_RELEASES)))
 _STUBS = os.path.join(os.path.dirname(__file__), "stubs")
 
 
 def alias(dialect: str | None = None) -> None:
     """Make Lightning's packages resolve to fulmen, in this process and in its Python children.
 
-    Call it before anything imports Lightning. `dialect` is "2", or "1.0" to "1.9". It defaults to `FULMEN_DIALECT`,
-    then to the version of an installed Lightning, then to "2".
+    Call it before anything imports Lightning. `dialect` is "2", "2.0" to "2.6", or "1.0" to "1.9". It defaults to
+    `FULMEN_DIALECT`, then to the version of an installed Lightning, then to "2".
     """
     for root in ROOTS:
         if sys.modules.get(root) is not None and not finder.is_served(root):
@@ -31,11 +32,17 @@ def alias(dialect: str | None = None) -> None:
     finder.install(ROOTS)
 
 
+def stand_in_for(root: str) -> None:
+    """Turn the alias on from within the package that `fulmen install` has put in the place of Lightning's."""
+    sys.path[:] = _with_stubs(sys.path, export_alias(None))
+    finder.take_over(root)
+
+
 def export_alias(dialect: str | None) -> str:
     """Turn the alias on for the processes that this one starts, and return the dialect."""
     dialect = str(dialect or os.environ.get("FULMEN_DIALECT") or _installed_dialect())
     if dialect not in DIALECTS:
-        raise ValueError(f"{dialect!r} is not a dialect. Choose '2', or '1.0' to '1.9'.")
+        raise ValueError(f"{dialect!r} is not a dialect. Choose {CHOICES}.")
     inherited = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
     os.environ.update(FULMEN_DIALECT=dialect, PYTHONPATH=os.pathsep.join(_with_stubs(inherited, dialect)))
     return dialect
@@ -43,14 +50,14 @@ def export_alias(dialect: str | None) -> str:
 
 def _with_stubs(entries: list[str], dialect: str) -> list[str]:
     others = [entry for entry in entries if not str(entry).startswith(_STUBS)]
-    return [os.path.join(_STUBS, "roots"), os.path.join(_STUBS, "2" if dialect == "2" else "1.9"), *others]
+    records = "1.9" if dialect < "2" else "2" if dialect == DIALECTS[1] else dialect
+    return [os.path.join(_STUBS, "roots"), os.path.join(_STUBS, records), *others]
 
 
 def _installed_dialect() -> str:
+    """The oldest counts, since `lightning` of any version brings the newest `pytorch-lightning`."""
     from importlib import metadata
 
-    for root in ROOTS:
-        for distribution in metadata.distributions(name=root):
-            major, minor = distribution.version.split(".")[:2]
-            return {"0": "1.0", "1": f"1.{minor[0]}"}.get(major, "2")
-    return "2"
+    found = [next(iter(metadata.distributions(name=root)), None) for root in ROOTS]
+    oldest = min((".".join(it.version.split(".")[:2]) for it in found if it is not None), default="2")
+    return "1.0" if oldest < "1" else oldest if oldest in DIALECTS[2:] else "2"

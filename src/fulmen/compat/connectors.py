@@ -6,9 +6,14 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from fulmen.metrics.store import Entry
+from fulmen.runtime.resolve import resolve
+from fulmen.runtime.strategies.base import Strategy
+from fulmen.runtime.strategies.parallel import ParallelStrategy
+from fulmen.trainer import defaults, run
+from fulmen.trainer.borrowed import CONNECTORS
 from fulmen.trainer.checkpoints import restoring, saving
 from fulmen.trainer.context import RunContext
-from fulmen.trainer.defaults import make_loggers, ordered
+from fulmen.trainer.loops.base import view_of
 from fulmen.utilities.overrides import accepted
 
 if TYPE_CHECKING:
@@ -19,7 +24,36 @@ def _context(trainer: Trainer) -> RunContext:
     return trainer.fit_loop.context
 
 
-class CheckpointConnector:
+class _View:
+    """Packages may call its methods. The Trainer does not, so a run refuses a subclass that overrides one."""
+
+    is_never_called = True
+
+
+class _AcceleratorConnector(_View):
+    """What Trainer flags resolve to. Packages build one to learn which device "auto" means."""
+
+    def __init__(self, devices: Any = "auto", num_nodes: int = 1, accelerator: Any = "auto", **flags: Any) -> None:
+        devices, accelerator = "auto" if devices is None else devices, accelerator or "auto"
+        self.describe(resolve(accelerator=accelerator, devices=devices, num_nodes=num_nodes, **flags))
+        if not isinstance(accelerator, str):
+            self._accelerator_flag = accelerator
+        wanted = self.accelerator.auto_device_count() if devices == "auto" else devices
+        self._devices_flag = self.accelerator.parse_devices(wanted)
+
+    def describe(self, strategy: Strategy) -> _AcceleratorConnector:
+        self.accelerator: Any = strategy.accelerator
+        self.strategy = self._strategy_flag = strategy
+        self.is_distributed = isinstance(strategy, ParallelStrategy)
+        self.precision_plugin, self.checkpoint_io = strategy.precision_plugin, strategy.checkpoint_io
+        self.cluster_environment = strategy.cluster_environment
+        self._parallel_devices, self._num_nodes_flag = strategy.parallel_devices, strategy.num_nodes
+        self._precision_flag = strategy.precision_plugin.precision
+        self._accelerator_flag = strategy.root_device.type.replace("xla", "tpu")
+        return self
+
+
+class CheckpointConnector(_View):
     """Saves and restores in parts, for MLflow's autolog, finetuning-scheduler and NeMo."""
 
     def __init__(self, trainer: Trainer, resume_from_checkpoint: Any = None) -> None:
@@ -87,12 +121,12 @@ class CheckpointConnector:
         self.resume_end()
 
 
-class LoggerConnector:
+class LoggerConnector(_View):
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
 
     def configure_logger(self, logger: Any) -> None:
-        self.trainer.loggers = make_loggers(logger, self.trainer.default_root_dir, False)
+        self.trainer.loggers = defaults.make_loggers(logger, self.trainer.default_root_dir, False)
 
     def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
         _context(self.trainer).write_row(metrics, step)
@@ -101,6 +135,10 @@ class LoggerConnector:
     def should_update_logs(self) -> bool:
         every, step = self.trainer.log_every_n_steps, self.trainer.progress.logger_step
         return bool(every) and ((step + 1) % every == 0 or self.trainer.should_stop)
+
+    callback_metrics, logged_metrics = view_of("trainer.callback_metrics"), view_of("trainer.logged_metrics")
+    progress_bar_metrics = view_of("trainer.progress_bar_metrics")
+    _callback_metrics, _logged_metrics, _progress_bar_metrics = callback_metrics, logged_metrics, progress_bar_metrics
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -113,15 +151,49 @@ class LoggerConnector:
 
 
 class CallbackConnector:
-    _reorder_callbacks = staticmethod(ordered)
+    """A Trainer subclass that swaps in one of its own gets its default callbacks through it."""
+
+    _reorder_callbacks = staticmethod(defaults.ordered)
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
 
+    def on_trainer_init(
+        self,
+        callbacks: object,
+        enable_checkpointing: bool,
+        enable_progress_bar: bool,
+        default_root_dir: str | None,
+        enable_model_summary: bool,
+        max_time: object = None,
+    ) -> None:
+        self.trainer._default_root_dir = default_root_dir or self.trainer._default_root_dir
+        self.trainer.callbacks = defaults.checked_callbacks(callbacks)
+        self._configure_checkpoint_callbacks(enable_checkpointing)
+        self._configure_timer_callback(max_time)
+        self._configure_progress_bar(enable_progress_bar)
+        self._configure_model_summary_callback(enable_model_summary)
+        self.trainer.callbacks = self._reorder_callbacks(self.trainer.callbacks + defaults.external_callbacks())
 
-class DataConnector:
+    def _configure_checkpoint_callbacks(self, enable_checkpointing: bool) -> None:
+        defaults.add_checkpointing(self.trainer.callbacks, enable_checkpointing)
+
+    def _configure_timer_callback(self, max_time: object = None) -> None:
+        defaults.add_timer(self.trainer.callbacks, max_time)
+
+    def _configure_progress_bar(self, enable_progress_bar: bool = True) -> None:
+        defaults.add_progress_bar(self.trainer.callbacks, enable_progress_bar)
+
+    def _configure_model_summary_callback(self, enable_model_summary: bool) -> None:
+        defaults.add_summary(self.trainer.callbacks, enable_model_summary)
+
+
+class DataConnector(_View):
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
+
+    def prepare_data(self) -> None:
+        run.prepare_data(self.trainer, _context(self.trainer), wait=False)
 
     def attach_data(
         self,
@@ -155,16 +227,25 @@ class ResultMetric:
 
 def private_member(trainer: Trainer, name: str) -> Any:
     """The value of `trainer.<name>`."""
-    strategy, store = trainer.strategy, _context(trainer).reports.store
     if name == "_results":
-        return store and SimpleNamespace(result_metrics=list(map(ResultMetric, store.entries.values())))
+        store = _context(trainer).reports.store
+        logged = list(map(ResultMetric, store.entries.values())) if store else []
+        return store and SimpleNamespace(result_metrics=logged, DATALOADER_SUFFIX="/dataloader_idx_{}")
     if name == "_accelerator_connector":
-        is_distributed = hasattr(strategy, "set_world_ranks")
-        return SimpleNamespace(strategy=strategy, _strategy_flag=strategy, is_distributed=is_distributed)
+        return object.__new__(_AcceleratorConnector).describe(trainer.strategy)
     if name == "_checkpoint_connector":  # it holds a checkpoint from one call to the next
         return vars(trainer).setdefault(name, CheckpointConnector(trainer))
     kinds = {"_logger_connector": LoggerConnector, "_callback_connector": CallbackConnector}
     return kinds.get(name, DataConnector)(trainer)
+
+
+def hand_out_connectors(trainer: Trainer, flags: dict[str, Any]) -> None:
+    """While a subclass is built that may swap them: assign the connectors, and let its own add the callbacks."""
+    for name in CONNECTORS:
+        setattr(trainer, name, private_member(trainer, name))
+    names = ("callbacks", "enable_checkpointing", "enable_progress_bar", "default_root_dir", "enable_model_summary")
+    settings = flags | {"default_root_dir": trainer._default_root_dir}
+    trainer._callback_connector.on_trainer_init(*(settings[name] for name in names), flags["max_time"])
 
 
 # Lightning's `trainer.call`

@@ -18,8 +18,6 @@ from fulmen._torch import private
 from fulmen.data.sizes import sized_len
 from fulmen.loggers.logger import storable
 from fulmen.runtime.accelerators import CUDAAccelerator, MPSAccelerator
-from fulmen.runtime.resolve import resolve
-from fulmen.runtime.strategies.parallel import ParallelStrategy
 from fulmen.utilities.apply_func import apply_to_collection, move_data_to_device
 from fulmen.utilities.imports import require
 
@@ -35,19 +33,6 @@ _GPU_UNITS = {
     "temperature.gpu": "°C",
     "temperature.memory": "°C",
 }
-
-
-class _AcceleratorConnector:
-    """What Trainer flags resolve to. Packages build one to learn which device "auto" means."""
-
-    def __init__(self, devices: Any = "auto", num_nodes: int = 1, accelerator: Any = "auto", **flags: Any) -> None:
-        devices, accelerator = "auto" if devices is None else devices, accelerator or "auto"
-        self.strategy = resolve(accelerator=accelerator, devices=devices, num_nodes=num_nodes, **flags)
-        self.accelerator: Any = self.strategy.accelerator
-        self.is_distributed = isinstance(self.strategy, ParallelStrategy)
-        self._accelerator_flag = self.accelerator.name() if isinstance(accelerator, str) else accelerator
-        wanted = self.accelerator.auto_device_count() if devices == "auto" else devices
-        self._devices_flag = self.accelerator.parse_devices(wanted)
 
 
 class _NotYetLoadedTensor:

@@ -12,12 +12,13 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from fulmen.core.optimizer import LRSchedulerConfig
 from fulmen.utilities.imports import is_installed
+from fulmen.utilities.types import MAP_LOCATION
 
 # These stay `Union`s, which programs may combine with strings in their own annotations.
 # ruff: noqa: UP007
 _PATH = Union[str, Path]
 _DEVICE = Union[torch.device, str, int]
-_MAP_LOCATION_TYPE = Union[_DEVICE, Callable[..., Any], dict[_DEVICE, _DEVICE], None]
+_MAP_LOCATION_TYPE = Union[MAP_LOCATION, None]
 _PARAMETERS = Iterator[torch.nn.Parameter]
 _NUMBER = Union[int, float]
 _METRIC = Union[Tensor, int, float, torch.nn.Module]

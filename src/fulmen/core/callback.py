@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fulmen.utilities.overrides import default_hook
+from fulmen.utilities.types import STEP_OUTPUT
 
 if TYPE_CHECKING:
     from fulmen.core.module import LightningModule
@@ -95,7 +96,7 @@ class Callback:
 
     @default_hook
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: Any, batch_idx: int
     ) -> None:
         """Runs after each training step, with what it returned."""
 
@@ -140,7 +141,7 @@ class Callback:
         self,
         trainer: Trainer,
         pl_module: LightningModule,
-        outputs: Any,
+        outputs: STEP_OUTPUT,
         batch: Any,
         batch_idx: int,
         dataloader_idx: int = 0,
@@ -170,7 +171,7 @@ class Callback:
         self,
         trainer: Trainer,
         pl_module: LightningModule,
-        outputs: Any,
+        outputs: STEP_OUTPUT,
         batch: Any,
         batch_idx: int,
         dataloader_idx: int = 0,

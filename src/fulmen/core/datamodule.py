@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from fulmen.core.argparsing import ArgparseMethods
 from fulmen.core.hooks import DataHooks
@@ -14,6 +15,7 @@ from fulmen.core.loading import class_only, load_from_checkpoint
 from fulmen.data.combined import CombinedLoader
 from fulmen.data.sizes import sized_len
 from fulmen.utilities.overrides import is_overridden, signature_of
+from fulmen.utilities.types import MAP_LOCATION
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -37,10 +39,10 @@ class LightningDataModule(DataHooks, HyperparametersMixin, ArgparseMethods):
     @classmethod
     def from_datasets(
         cls,
-        train_dataset: Any = None,
-        val_dataset: Any = None,
-        test_dataset: Any = None,
-        predict_dataset: Any = None,
+        train_dataset: Dataset | Iterable[Dataset] | None = None,
+        val_dataset: Dataset | Iterable[Dataset] | None = None,
+        test_dataset: Dataset | Iterable[Dataset] | None = None,
+        predict_dataset: Dataset | Iterable[Dataset] | None = None,
         batch_size: int = 1,
         num_workers: int = 0,
         **datamodule_kwargs: Any,
@@ -69,9 +71,9 @@ class LightningDataModule(DataHooks, HyperparametersMixin, ArgparseMethods):
     @class_only
     def load_from_checkpoint(
         cls,
-        checkpoint_path: Any,
-        map_location: Any = None,
-        hparams_file: Any = None,
+        checkpoint_path: str | Path | IO,
+        map_location: MAP_LOCATION = None,
+        hparams_file: str | Path | None = None,
         weights_only: bool | None = None,
         **kwargs: Any,
     ) -> Self:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from fulmen.utilities.apply_func import move_data_to_device
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.overrides import default_hook
+from fulmen.utilities.types import STEP_OUTPUT
 
 
 class ModelHooks:
@@ -49,7 +50,7 @@ class ModelHooks:
         """Runs before each training step. Return -1 to skip the rest of the epoch."""
 
     @default_hook
-    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(self, outputs: STEP_OUTPUT, batch: Any, batch_idx: int) -> None:
         """Runs after each training step, with what it returned."""
 
     @default_hook
@@ -85,7 +86,9 @@ class ModelHooks:
         """Runs before each validation step."""
 
     @default_hook
-    def on_validation_batch_end(self, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+    def on_validation_batch_end(
+        self, outputs: STEP_OUTPUT, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
         """Runs after each validation step, with what it returned."""
 
     def on_test_start(self) -> None:
@@ -105,7 +108,7 @@ class ModelHooks:
         """Runs before each test step."""
 
     @default_hook
-    def on_test_batch_end(self, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+    def on_test_batch_end(self, outputs: STEP_OUTPUT, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         """Runs after each test step, with what it returned."""
 
     def on_predict_start(self) -> None:

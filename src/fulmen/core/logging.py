@@ -1,7 +1,7 @@
 """`self.log` and `self.log_dict`."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -52,7 +52,7 @@ class LoggingMixin:
         logger: bool | None = None,
         on_step: bool | None = None,
         on_epoch: bool | None = None,
-        reduce_fx: Any = "mean",
+        reduce_fx: str | Callable[[Any], Any] = "mean",
         enable_graph: bool = False,
         sync_dist: bool = False,
         sync_dist_group: Any = None,
@@ -138,7 +138,7 @@ class LoggingMixin:
         logger: bool | None = None,
         on_step: bool | None = None,
         on_epoch: bool | None = None,
-        reduce_fx: Any = "mean",
+        reduce_fx: str | Callable[[Any], Any] = "mean",
         enable_graph: bool = False,
         sync_dist: bool = False,
         sync_dist_group: Any = None,

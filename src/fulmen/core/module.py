@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar
+from io import BytesIO
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from fulmen._torch.shortcuts import zero_grad
 from fulmen.core import export
@@ -18,11 +21,13 @@ from fulmen.core.hooks import CheckpointHooks, DataHooks, Hooks19, ModelHooks
 from fulmen.core.hparams import HyperparametersMixin
 from fulmen.core.loading import class_only, load_from_checkpoint
 from fulmen.core.logging import LoggingMixin
+from fulmen.core.optimizer import LightningOptimizer
 from fulmen.data.splitting import split_rows
 from fulmen.utilities.apply_func import apply_to_collection
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 from fulmen.utilities.overrides import default_hook, is_overridden
 from fulmen.utilities.rank_zero import rank_zero_warn
+from fulmen.utilities.types import MAP_LOCATION
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -94,7 +99,9 @@ class LightningModule(  # type: ignore[misc]
     # The parts of an automatic optimization step. The extra arguments are those that Lightning 1.9 passes.
 
     @default_hook
-    def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Optimizer | LightningOptimizer, *args: Any, **kwargs: Any
+    ) -> None:
         """Step the optimizer with `optimizer_closure`, which runs the training step and the backward pass."""
         given = args[1:] if args and isinstance(args[0], int) else args
         optimizer.step(closure=given[0] if given else kwargs.get("optimizer_closure"))
@@ -131,7 +138,7 @@ class LightningModule(  # type: ignore[misc]
         """Under `Trainer(micro_batch_size=...)`: the parts of a batch, each of at most that many rows."""
         return split_rows(batch, micro_batch_size)
 
-    def lr_scheduler_step(self, scheduler: Any, metric: Any, *args: Any) -> None:
+    def lr_scheduler_step(self, scheduler: LRScheduler, metric: Any, *args: Any) -> None:
         """Step a scheduler, with the monitored value if it has one."""
         metric = args[0] if args else metric
         scheduler.step() if metric is None else scheduler.step(metric)
@@ -185,7 +192,7 @@ class LightningModule(  # type: ignore[misc]
         strategy.precision_plugin.unscale_gradients(optimizer)
         strategy.clip_gradients(optimizer, value, algorithm or "norm")
 
-    def toggle_optimizer(self, optimizer: Any, optimizer_idx: int | None = None) -> None:
+    def toggle_optimizer(self, optimizer: Optimizer | LightningOptimizer, optimizer_idx: int | None = None) -> None:
         """Turn off gradients for the parameters that only other optimizers update, until `untoggle_optimizer`."""
         own = {parameter for group in optimizer.param_groups for parameter in group["params"]}
         groups = [group for other in self._fabric_optimizers or self.trainer.optimizers for group in other.param_groups]
@@ -194,14 +201,16 @@ class LightningModule(  # type: ignore[misc]
             parameter.requires_grad = False
         self._param_requires_grad_state = others
 
-    def untoggle_optimizer(self, optimizer: Any = None, optimizer_idx: int | None = None) -> None:
+    def untoggle_optimizer(
+        self, optimizer: Optimizer | LightningOptimizer | None = None, optimizer_idx: int | None = None
+    ) -> None:
         """Undo `toggle_optimizer`."""
         for parameter, required in self._param_requires_grad_state.items():
             parameter.requires_grad = required
         self._param_requires_grad_state = {}
 
     @contextlib.contextmanager
-    def toggled_optimizer(self, optimizer: Any) -> Iterator[None]:
+    def toggled_optimizer(self, optimizer: Optimizer | LightningOptimizer) -> Iterator[None]:
         """`toggle_optimizer` for the length of a block."""
         self.toggle_optimizer(optimizer)
         try:
@@ -324,7 +333,7 @@ class LightningModule(  # type: ignore[misc]
         if self.global_rank == 0:
             (bar.print if bar is not None and getattr(bar, "is_enabled", False) else print)(*args, **kwargs)
 
-    def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
+    def all_gather(self, data: Tensor | dict | list | tuple, group: Any = None, sync_grads: bool = False) -> Any:
         """Each tensor or number in `data` from every rank, stacked along a new first dimension."""
         gather = self.trainer.strategy.all_gather
 
@@ -358,9 +367,9 @@ class LightningModule(  # type: ignore[misc]
     @class_only
     def load_from_checkpoint(
         cls,
-        checkpoint_path: Any,
-        map_location: Any = None,
-        hparams_file: Any = None,
+        checkpoint_path: str | Path | IO,
+        map_location: MAP_LOCATION = None,
+        hparams_file: str | Path | None = None,
         strict: bool | None = None,
         weights_only: bool | None = None,
         **kwargs: Any,
@@ -371,24 +380,28 @@ class LightningModule(  # type: ignore[misc]
         """
         return load_from_checkpoint(cls, checkpoint_path, map_location, hparams_file, strict, weights_only, kwargs)
 
-    def to_onnx(self, file_path: Any = None, input_sample: Any = None, **kwargs: Any) -> Any:
+    def to_onnx(self, file_path: str | Path | BytesIO | None = None, input_sample: Any = None, **kwargs: Any) -> Any:
         """Export with `torch.onnx.export`, which gets `kwargs`."""
         return export.to_onnx(self, file_path, input_sample, kwargs)
 
     def to_torchscript(
-        self, file_path: Any = None, method: str | None = "script", example_inputs: Any = None, **kwargs: Any
+        self,
+        file_path: str | Path | None = None,
+        method: str | None = "script",
+        example_inputs: Any = None,
+        **kwargs: Any,
     ) -> Any:
         """The module in TorchScript, by "script" or "trace"; saved too if there is a `file_path`."""
         return export.to_torchscript(self, file_path, method, example_inputs, kwargs)
 
     def to_tensorrt(
         self,
-        file_path: Any = None,
+        file_path: str | Path | BytesIO | None = None,
         input_sample: Any = None,
         ir: str = "default",
         output_format: str = "exported_program",
         retrace: bool = False,
-        default_device: Any = "cuda",
+        default_device: str | torch.device = "cuda",
         **compile_kwargs: Any,
     ) -> Any:
         """The module compiled by Torch-TensorRT; saved too if there is a `file_path`."""

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,6 +30,8 @@ from fulmen.fabric.wrappers import (
     is_wrapped,
     unwrap,
 )
+from fulmen.names.foreign import refuse_real_lightning
+from fulmen.names.members import refuse_ignored_overrides
 from fulmen.runtime import buckets
 from fulmen.runtime.accelerators import Accelerator
 from fulmen.runtime.ranks.control import compare_with_others
@@ -82,11 +85,14 @@ class Fabric:
         loggers: Any = None,
     ) -> None:
         accelerator = None if accelerator is _AUTO else accelerator
+        refuse_real_lightning(accelerator=accelerator, strategy=strategy, plugins=plugins)
         self._strategy = resolve(accelerator, strategy, devices, num_nodes, precision, plugins, for_fabric=True)
         self._precision = self._strategy.precision
         self._callbacks = _as_list(callbacks) + entry_point_callbacks("lightning.fabric.callbacks_factory")
         self._loggers = _as_list(loggers)
         self._launched = False
+        parts = (self, self._strategy, self._precision, self._strategy.accelerator, *self._loggers)
+        refuse_ignored_overrides(parts, side="fabric")
         if type(self).run is not Fabric.run:
             self.run = functools.partial(self._launch, type(self).run)  # type: ignore[method-assign]
         if os.environ.get("LT_CLI_USED") == "1":  # `fulmen run` has started the ranks
@@ -344,11 +350,11 @@ class Fabric:
         self._require_launch()
         return self._strategy.broadcast(obj, src=src)
 
-    def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
+    def all_gather(self, data: Tensor | dict | list | tuple, group: Any = None, sync_grads: bool = False) -> Any:
         """Each tensor or number of a collection from every rank, stacked. One device adds no dimension."""
         return self._on_tensors(data, self._strategy.all_gather, group=group, sync_grads=sync_grads)
 
-    def all_reduce(self, data: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+    def all_reduce(self, data: Tensor | dict | list | tuple, group: Any = None, reduce_op: Any = "mean") -> Any:
         """Each tensor or number of a collection, combined over the ranks. Tensors change in place."""
         return self._on_tensors(data, self._strategy.all_reduce, group=group, reduce_op=reduce_op)
 
@@ -388,7 +394,9 @@ class Fabric:
 
     # Checkpoints
 
-    def save(self, path: Any = None, state: Any = None, filter: Mapping[str, Any] | None = None, **legacy: Any) -> None:
+    def save(
+        self, path: str | Path | None = None, state: Any = None, filter: Mapping[str, Any] | None = None, **legacy: Any
+    ) -> None:
         """Save a dict of modules, optimizers, set-up loaders, other stateful objects and plain values, at any depth.
 
         Call it on every rank. `filter` maps a key of `state` to a function `(name, value) -> keep`.
@@ -421,7 +429,7 @@ class Fabric:
 
     def load(
         self,
-        path: Any = None,
+        path: str | Path | None = None,
         state: Any = None,
         strict: bool = True,
         *,
@@ -443,7 +451,9 @@ class Fabric:
             self.barrier()
         return rest
 
-    def load_raw(self, path: PathLike, obj: Any, strict: bool = True, *, weights_only: bool | None = None) -> None:
+    def load_raw(
+        self, path: PathLike, obj: Module | Optimizer, strict: bool = True, *, weights_only: bool | None = None
+    ) -> None:
         """Restore one module or optimizer from a file that holds nothing but its `state_dict`."""
         if not isinstance(obj, (Module, Optimizer)):
             raise TypeError(f"load_raw restores a module or an optimizer, not {type(obj).__name__}. See `load`.")

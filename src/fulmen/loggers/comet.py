@@ -6,6 +6,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+from torch.nn import Module
+
 from fulmen.loggers.logger import Logger, Params, convert_params, flatten_dict, rank_zero_experiment, to_python
 from fulmen.storage.interpolations import logged_form
 from fulmen.utilities.imports import require
@@ -96,7 +99,7 @@ class CometLogger(Logger):
         self.experiment.log_metrics(values, prefix=self._prefix or None, step=step, epoch=epoch)
 
     @rank_zero_only
-    def log_graph(self, model: Any, input_array: Any = None) -> None:
+    def log_graph(self, model: Module, input_array: Tensor | None = None) -> None:
         self.experiment.set_model_graph(model)
 
     @rank_zero_only

@@ -12,6 +12,7 @@ from typing import Any
 from fulmen.dialect import current_dialect
 from fulmen.loggers.csv_table import Table, as_text
 from fulmen.loggers.logger import FolderLogger, Params, convert_params, rank_zero_experiment, to_python
+from fulmen.names.members import Lent
 from fulmen.storage import files
 from fulmen.storage.interpolations import logged_form
 from fulmen.utilities.rank_zero import rank_zero_only
@@ -31,6 +32,7 @@ class ExperimentWriter:
 
     NAME_METRICS_FILE = "metrics.csv"
     NAME_HPARAMS_FILE = "hparams.yaml"
+    _fs = Lent()
 
     def __init__(self, log_dir: str) -> None:
         self.log_dir = log_dir

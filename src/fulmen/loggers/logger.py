@@ -14,7 +14,10 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import Module
 
+from fulmen.names.members import Lent
 from fulmen.storage import files
 from fulmen.utilities.rank_zero import rank_zero_only
 
@@ -62,10 +65,10 @@ class FabricLogger(ABC):
         """Record named values for one step."""
 
     @abstractmethod
-    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+    def log_hyperparams(self, params: dict[str, Any] | Namespace, *args: Any, **kwargs: Any) -> None:
         """Record the run's settings."""
 
-    def log_graph(self, model: Any, input_array: Any = None) -> None:  # noqa: B027
+    def log_graph(self, model: Module, input_array: Tensor | None = None) -> None:  # noqa: B027
         """Record the model's graph, where the backend can show one."""
 
     def save(self) -> None:  # noqa: B027
@@ -140,6 +143,8 @@ class FolderLogger(Logger):
     NAME_HPARAMS_FILE = "hparams.yaml"
     _named_root_dir = False
     _claim: weakref.finalize[..., Any] | None = None  # removes the file that keeps our version from other jobs
+
+    _fs, _save_dir = Lent(), Lent()
 
     def __init__(self, save_dir: Any, root_dir: Any, name: str | None, version: int | str | None, prefix: str) -> None:
         super().__init__()

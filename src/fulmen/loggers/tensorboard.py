@@ -7,6 +7,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+
 from fulmen.loggers.logger import (
     FolderLogger,
     Params,
@@ -97,7 +99,7 @@ class TensorBoardLogger(FolderLogger):
             writer.add_scalar(name, number, step)
 
     @rank_zero_only
-    def log_hyperparams(self, params: Params, metrics: Any = None, step: int | None = None) -> None:
+    def log_hyperparams(self, params: Params, metrics: dict[str, Any] | None = None, step: int | None = None) -> None:
         """Record the settings; `metrics` names the values that the HParams tab compares runs by."""
         params = convert_params(logged_form(params))
         self.hparams.update(params)
@@ -112,7 +114,7 @@ class TensorBoardLogger(FolderLogger):
                 self.experiment._get_file_writer().add_summary(summary, step)
 
     @rank_zero_only
-    def log_graph(self, model: Any, input_array: Any = None) -> None:
+    def log_graph(self, model: Any, input_array: Tensor | None = None) -> None:
         """Trace the model. The Trainer's own call, which passes no input, counts only with `log_graph=True`."""
         if input_array is None:
             if getattr(model, "_trainer", None) is not None and not self._log_graph:

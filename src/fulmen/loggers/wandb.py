@@ -5,7 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from multiprocessing.context import get_spawning_popen
+from pathlib import Path
 from typing import Any
+
+from torch.nn import Module
 
 from fulmen.loggers.logger import Params, convert_params, rank_zero_experiment, storable
 from fulmen.loggers.uploading import UploadingLogger
@@ -97,7 +100,7 @@ class WandbLogger(UploadingLogger):
     def save_dir(self) -> str | None:
         return self._save_dir
 
-    def watch(self, model: Any, log: str | None = "gradients", log_freq: int = 100, log_graph: bool = True) -> None:
+    def watch(self, model: Module, log: str | None = "gradients", log_freq: int = 100, log_graph: bool = True) -> None:
         """Have W&B record the model's gradients or parameters."""
         self.experiment.watch(model, log=log, log_freq=log_freq, log_graph=log_graph)
 
@@ -112,7 +115,12 @@ class WandbLogger(UploadingLogger):
 
     @rank_zero_only
     def log_table(
-        self, key: str, columns: Any = None, data: Any = None, dataframe: Any = None, step: int | None = None
+        self,
+        key: str,
+        columns: list[str] | None = None,
+        data: Any = None,
+        dataframe: Any = None,
+        step: int | None = None,
     ) -> None:
         """Log a table, from `columns` and `data` or from a pandas `dataframe`."""
         self.log_metrics({key: _wandb().Table(columns=columns, data=data, dataframe=dataframe)}, step)
@@ -145,7 +153,10 @@ class WandbLogger(UploadingLogger):
     @staticmethod
     @rank_zero_only
     def download_artifact(
-        artifact: str, save_dir: Any = None, artifact_type: str | None = None, use_artifact: bool | None = True
+        artifact: str,
+        save_dir: str | Path | None = None,
+        artifact_type: str | None = None,
+        use_artifact: bool | None = True,
     ) -> str:
         """Download an artifact and return its folder. `use_artifact` marks it as an input of the current run."""
         wandb = _wandb()

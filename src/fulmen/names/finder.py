@@ -1,4 +1,7 @@
-"""Serves Lightning's modules from the table. They hold no code: each name is fetched from fulmen on first use."""
+"""Serves Lightning's modules. They hold no code: each name is fetched from fulmen on first use.
+
+A name that `paths.txt` lacks is looked up in the inventory, and gets a stand-in.
+"""
 
 import functools
 import importlib
@@ -27,6 +30,14 @@ def _place(module: str) -> str:
     return module.replace("fulmen", "pytorch", 1) if place is None else place
 
 
+def _is_listed(module: str) -> bool:
+    """Whether a release of the dialect's major version has this module. Programs try one version's paths first."""
+    from fulmen.names import inventory
+
+    span = inventory.module_span(paths.split(module) or "")
+    return span is not None and span.meets_major(inventory.current_release())
+
+
 class _Finder:
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if fullname.startswith("fulmen."):
@@ -34,12 +45,13 @@ class _Finder:
             own = importlib.machinery.PathFinder.find_spec(fullname, path or [])
             if own is not None and own.origin is not None:
                 return own
-            return _spec(fullname) if _place(fullname) in paths.table() or stored.is_old_module(fullname) else None
+            is_known = _place(fullname) in paths.table() or stored.is_old_module(fullname) or _is_listed(fullname)
+            return _spec(fullname) if is_known else None
         if fullname == _RANK_OF_UTILITIES and any(map(is_served, ROOTS)):
             return _telling_the_rank(importlib.machinery.PathFinder.find_spec(fullname, path))
         if fullname.partition(".")[0] not in _served_roots:
             return None
-        if paths.split(fullname) in paths.table():
+        if paths.split(fullname) in paths.table() or _is_listed(fullname):
             return _spec(fullname)
         # `importlib.util.find_spec` is a question, and expects None where an import deserves an explanation.
         if sys._getframe(2).f_globals["__name__"] == "importlib.util":
@@ -50,7 +62,7 @@ class _Finder:
         """A plain module will do, and cloudpickle knows no other kind."""
 
     def exec_module(self, module: types.ModuleType) -> None:
-        if _place(module.__name__) not in paths.table():
+        if _place(module.__name__) not in paths.table() and stored.is_old_module(module.__name__):
             vars(module).update(__getattr__=functools.partial(stored.find_class, module.__name__))
             return
         vars(module).update(
@@ -109,12 +121,23 @@ def attribute(module: str, name: str) -> Any:
         dialect = current_dialect()
         return dialect.older_release or dialect.lightning_version
     row = paths.find(place, name)
-    if row is None:
-        raise AttributeError(_lacking(module, name) if name[:2] != "__" else name)
+    if row is None and name.startswith("__"):
+        raise AttributeError(name)
     with paths.collector_paused():
-        value = row.load()
+        value = _stand_in(module, name) if row is None else row.load()
         _rename_classes()
     return value
+
+
+def _stand_in(module: str, name: str) -> Any:
+    from fulmen.names import inventory, stand_ins
+
+    if _is_listed(f"{module}.{name}"):
+        return importlib.import_module(f"{module}.{name}")
+    entry = inventory.find(_place(module) or "pytorch", name, inventory.current_release())
+    if entry is None or not (stand_ins.works(entry) or entry.span.meets_major(inventory.current_release())):
+        raise AttributeError(_lacking(module, name))
+    return stand_ins.make(entry, module, root=module.partition(".")[0])
 
 
 def is_served(root: str) -> bool:
@@ -150,10 +173,18 @@ def _spec(name: str) -> ModuleSpec:
 def _lacking(module: str, name: str) -> str:
     import difflib
 
+    from fulmen.names import inventory
+
     place = _place(module)
+    entry = inventory.find(place, name, inventory.current_release())
+    if span := inventory.module_span(f"{place}.{name}") or (entry and entry.span):
+        return (
+            f"fulmen stands in for Lightning {inventory.current_release()} here, which has no `{module}.{name}`."
+            f" Lightning {span.last} has it: start the program with `fulmen run --dialect {span.last}`."
+        )
     children = [other.rpartition(".")[2] for other in paths.table() if other.rpartition(".")[0] == place]
     nearest = difflib.get_close_matches(name, [*paths.exports(place), *children], n=1, cutoff=0.8)
-    hint = f"Did you mean {nearest[0]!r}?" if nearest else "Its docs/migrating.md lists what it leaves out."
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else "No Lightning from 1.9 on has it either."
     return f"fulmen, which stands in for Lightning here, does not provide `{module}.{name}`. {hint}"
 
 

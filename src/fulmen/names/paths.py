@@ -84,6 +84,14 @@ def split(module: str) -> str | None:
     return None
 
 
+def module_name(place: str, root: str) -> str:
+    """The import path of a place, in the naming that `root` belongs to."""
+    side, dot, rest = place.partition(".")
+    if root in ("lightning", "fulmen"):
+        return f"{root}.{place}"
+    return ("pytorch_lightning" if side == "pytorch" else "lightning_fabric") + dot + rest
+
+
 @functools.cache
 def exports(place: str) -> dict[str, Row]:
     """Return what a module defines and, for a subpackage, the public names of the modules under it."""
@@ -138,6 +146,12 @@ def _rows_by_name() -> dict[str, list[Row]]:
         for name, row in rows.items() if "." in place else ():
             by_name.setdefault(name, []).append(row)
     return by_name
+
+
+@functools.cache
+def rows_of(attribute: str) -> list[Row]:
+    """The rows that lead to our classes or functions of this name."""
+    return [row for rows in _rows_by_name().values() for row in rows if row.attribute == attribute]
 
 
 def names_of_lightning(module: str) -> Callable[[str], Any]:

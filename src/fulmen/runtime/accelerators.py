@@ -84,14 +84,14 @@ class CPUAccelerator(Accelerator):
         return get_cpu_stats()
 
     @staticmethod
-    def parse_devices(devices: Any) -> int:
+    def parse_devices(devices: int | str) -> int:
         count = int(devices) if isinstance(devices, str) and devices.strip().isdigit() else devices
         if not isinstance(count, int) or count < 1:
             raise TypeError(f"On the CPU, devices={devices!r} must be a number of processes, such as 1 or 2.")
         return count
 
     @staticmethod
-    def get_parallel_devices(devices: Any) -> list[torch.device]:
+    def get_parallel_devices(devices: int | str) -> list[torch.device]:
         return [torch.device("cpu")] * CPUAccelerator.parse_devices(devices)
 
     @staticmethod
@@ -135,11 +135,11 @@ class CUDAAccelerator(Accelerator):
         os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
 
     @staticmethod
-    def parse_devices(devices: Any) -> list[int]:
+    def parse_devices(devices: int | str | list[int]) -> list[int]:
         return _parse_indices(devices, CUDAAccelerator.auto_device_count())
 
     @staticmethod
-    def get_parallel_devices(devices: Any) -> list[torch.device]:
+    def get_parallel_devices(devices: list[int]) -> list[torch.device]:
         return [torch.device("cuda", index) for index in devices]
 
     @staticmethod
@@ -166,11 +166,11 @@ class MPSAccelerator(Accelerator):
         return {f"M1_{name.removeprefix('cpu_')}": value for name, value in get_cpu_stats().items()}
 
     @staticmethod
-    def parse_devices(devices: Any) -> list[int]:
+    def parse_devices(devices: int | str | list[int]) -> list[int]:
         return _parse_indices(devices, 1)
 
     @staticmethod
-    def get_parallel_devices(devices: Any) -> list[torch.device]:
+    def get_parallel_devices(devices: int | str | list[int]) -> list[torch.device]:
         return [torch.device("mps", index) for index in _parse_indices(devices, 1)]
 
     @staticmethod

@@ -88,6 +88,7 @@ class LightningEnvironment(ClusterEnvironment):
     """No scheduler. Several machines each run the script with MASTER_ADDR, MASTER_PORT and NODE_RANK set."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._main_port, self._global_rank, self._world_size = -1, 0, 1
 
     @property
@@ -229,6 +230,7 @@ class SLURMEnvironment(_Scheduled):
     _local_rank_variable, _node_variable = "SLURM_LOCALID", "SLURM_NODEID"
 
     def __init__(self, auto_requeue: bool = True, requeue_signal: signal.Signals | None = None) -> None:
+        super().__init__()
         self.auto_requeue = auto_requeue
         self.requeue_signal = requeue_signal or getattr(signal, "SIGUSR1", None)
         tasks = int(os.environ.get("SLURM_NTASKS", 1))

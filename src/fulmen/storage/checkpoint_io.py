@@ -117,6 +117,7 @@ class WrappingCheckpointIO(CheckpointIO):
     """Passes every call to another `CheckpointIO`, which the strategy fills in if it is left as None."""
 
     def __init__(self, checkpoint_io: CheckpointIO | None = None) -> None:
+        super().__init__()
         self._checkpoint_io = checkpoint_io
 
     @property

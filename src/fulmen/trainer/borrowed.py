@@ -2,6 +2,11 @@
 
 from typing import Any
 
+from fulmen.names.members import Lent
+
+CONNECTORS = tuple(f"_{it}_connector" for it in ("accelerator", "callback", "checkpoint", "data", "logger"))
+_SWAPPING = ("__setattr__", *CONNECTORS)
+
 
 class _Of19:
     """A member that `fulmen.legacy` provides, and that imports it only when it is used."""
@@ -75,3 +80,9 @@ class PrivateMembers:
 
     _accelerator_connector, _callback_connector, _checkpoint_connector = (_Private() for _ in range(3))
     _data_connector, _logger_connector, _results = (_Private() for _ in range(3))
+    _evaluation_loop, _teardown = Lent(), Lent()
+
+
+def may_swap_connectors(cls: type) -> bool:
+    """Whether a subclass of the Trainer watches for the assignment of a connector."""
+    return any(name in vars(base) for base in cls.__mro__[:-1] if base is not PrivateMembers for name in _SWAPPING)

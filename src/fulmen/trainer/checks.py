@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from fulmen.core.module import LightningModule
+from fulmen.names.members import refuse_ignored_overrides
 from fulmen.utilities.exceptions import MisconfigurationException, did_you_mean
 from fulmen.utilities.overrides import accepts, is_overridden, parameters_of, positional_names
 from fulmen.utilities.rank_zero import rank_zero_warn
@@ -58,8 +59,20 @@ def _warn_of_removed_hooks(trainer: Trainer) -> None:
                 )
 
 
+def _parts(trainer: Trainer) -> list[object]:
+    """Everything that a program may have subclassed."""
+    strategy, epoch_loop = trainer.strategy, trainer.fit_loop.epoch_loop
+    fit_loops = (trainer.fit_loop, epoch_loop, epoch_loop.val_loop)
+    loops = (*fit_loops, trainer.validate_loop, trainer.test_loop, trainer.predict_loop)
+    connectors = [it for name, it in vars(trainer).items() if "_connector" in name]
+    plugins = (strategy.accelerator, strategy.precision_plugin, strategy.checkpoint_io, strategy.cluster_environment)
+    owners = (trainer, trainer.lightning_module, trainer.datamodule, *trainer.callbacks, *trainer.loggers)
+    return [*owners, *loops, *connectors, strategy, *plugins, trainer.profiler]
+
+
 def check_module(trainer: Trainer, method: str) -> None:
     module = trainer.lightning_module
+    refuse_ignored_overrides(_parts(trainer))
     if not trainer.dialect.old_hooks:
         _warn_of_removed_hooks(trainer)
     if is_overridden("configure_model", module) and is_overridden("configure_sharded_model", module):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -164,14 +165,12 @@ def run(trainer: Trainer, request: Request) -> Any:
             trains = fitting and not context.run.is_outrun
             if trains:
                 context.run.begin(trainer, changed)
-                _check_sanity(trainer, context)
-                with vitals.measured(trainer), _training(context), preemption.saving_when_cut_off(trainer, signals):
-                    trainer.fit_loop.run()
+                _run_stage(trainer, context, functools.partial(_train, trainer, context, signals))
                 restore_best_weights(trainer, request.weights_only)
-            results = None if fitting else trainer._active_loop.run()
+            results = None if fitting else _run_stage(trainer, context, trainer._active_loop.run)
             if results and request.origin is not None and trainer.state.fn is not TrainerFn.PREDICTING:
                 note_evaluation(trainer, request.origin, results)
-            _release(trainer, context)
+            release(trainer, context)
             if trains:
                 locate.clear_after_finished_run(trainer, context.run)
             if fitting:
@@ -181,7 +180,7 @@ def run(trainer: Trainer, request: Request) -> Any:
                 vitals.tell(trainer)
         except TunerExit:
             results = None
-            _release(trainer, context)
+            release(trainer, context)
             _tear_down(trainer, context)
         except BaseException as error:
             if (loop := trainer._active_loop) is not None:
@@ -191,6 +190,23 @@ def run(trainer: Trainer, request: Request) -> Any:
             raise
         trainer.state.status, trainer.state.stage = TrainerStatus.FINISHED, None
     return results
+
+
+def _run_stage(trainer: Trainer, context: RunContext, stage: Callable[[], Any]) -> Any:
+    """Go through the Trainer's method, which a subclass may have wrapped."""
+    context.stage = stage
+    try:
+        return trainer._run_stage()
+    finally:
+        del context.stage
+
+
+def _train(trainer: Trainer, context: RunContext, signals: Any) -> None:
+    from fulmen.trainer.insight import vitals
+
+    _check_sanity(trainer, context)
+    with vitals.measured(trainer), _training(context), preemption.saving_when_cut_off(trainer, signals):
+        trainer.fit_loop.run()
 
 
 def _set_up(
@@ -222,7 +238,7 @@ def _set_up(
     if not isinstance(trainer.profiler, PassThroughProfiler):
         stack.enter_context(profiled(trainer, context))
     if dialect.prepare_data_first:
-        _prepare_data(trainer, context, wait=False)
+        prepare_data(trainer, context, wait=False)
     strategy.setup_environment()
     request.identity.agents = agent.meet(trainer)
     if not isinstance(trainer.profiler, PassThroughProfiler):
@@ -231,7 +247,7 @@ def _set_up(
             stage=stage, local_rank=trainer.local_rank if trainer.world_size > 1 else None, log_dir=trainer.log_dir
         )
     if not dialect.prepare_data_first:
-        _prepare_data(trainer, context, wait=True)
+        prepare_data(trainer, context, wait=True)
         module._device = strategy.root_device
     for logger in trainer.loggers:
         getattr(logger, "experiment", None)  # made before `setup`, which may write to its folder
@@ -298,7 +314,7 @@ def _set_up(
     return checkpoint, changes
 
 
-def _prepare_data(trainer: Trainer, context: RunContext, wait: bool) -> None:
+def prepare_data(trainer: Trainer, context: RunContext, wait: bool) -> None:
     for owner in (trainer.datamodule, trainer.lightning_module):
         if is_overridden("prepare_data", owner):
             per_node = getattr(owner, "prepare_data_per_node", True)
@@ -344,7 +360,7 @@ def _training(context: RunContext) -> Iterator[None]:
         yield
 
 
-def _release(trainer: Trainer, context: RunContext) -> None:
+def release(trainer: Trainer, context: RunContext) -> None:
     if not trainer.interrupted:
         context.reports.publish()
     context.log_to(None)
@@ -380,4 +396,4 @@ def _interrupt(trainer: Trainer, context: RunContext, error: BaseException) -> N
             for logger in trainer.loggers:
                 logger.finalize("failed")
         finally:  # this waits for saves in the background
-            _release(trainer, context)
+            release(trainer, context)

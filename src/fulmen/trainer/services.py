@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from fulmen.trainer.checkpoints import snapshots
@@ -30,6 +31,16 @@ class TrainerServices:
     validate_loop: EvaluationLoop
     test_loop: EvaluationLoop
     _train_step: TrainStep = view_of("_fit_loop.epoch_loop.train_step")
+    _frozen_base: Mapping[str, Any] | None = None
+
+    @contextlib.contextmanager
+    def _leaving_out(self, frozen_base: Mapping[str, Any] | None) -> Iterator[None]:
+        """Within this block, `save_checkpoint` leaves out the frozen weights that still have these fingerprints."""
+        self._frozen_base = frozen_base
+        try:
+            yield
+        finally:
+            self._frozen_base = None
 
     def _connect(self, module: Any) -> None:
         self._context.connect(module)

@@ -7,7 +7,8 @@ import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import timedelta
 from inspect import Parameter
-from typing import Any, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
 from fulmen._torch.private import is_compiled, uncompiled
 from fulmen.core.argparsing import ArgparseMethods
@@ -15,6 +16,7 @@ from fulmen.core.callback import Callback
 from fulmen.core.datamodule import LightningDataModule
 from fulmen.core.module import LightningModule
 from fulmen.loggers.logger import Logger
+from fulmen.names.foreign import refuse_real_lightning
 from fulmen.profilers import Profiler, resolve_profiler
 from fulmen.runtime.accelerators import Accelerator
 from fulmen.runtime.environments import ClusterEnvironment
@@ -24,7 +26,7 @@ from fulmen.runtime.resolve import resolve
 from fulmen.runtime.strategies.base import Strategy
 from fulmen.storage.checkpoint_io import CheckpointIO, Stamp
 from fulmen.trainer import pickling
-from fulmen.trainer.borrowed import Members19, OlderMembers, PrivateMembers
+from fulmen.trainer.borrowed import Members19, OlderMembers, PrivateMembers, may_swap_connectors
 from fulmen.trainer.checkpoints import restoring, saving
 from fulmen.trainer.context import Options, RunContext
 from fulmen.trainer.defaults import make_callbacks, make_loggers
@@ -46,7 +48,12 @@ from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.rank_zero import rank_zero_info
 
 Plugin = Precision | CheckpointIO | ClusterEnvironment | LayerSync
+if TYPE_CHECKING:
+    Switch = bool | None
+else:  # Libraries compare an override's annotation with this one, and Lightning's was `bool` until 2.5.
+    Switch = bool
 
+_PARTS = ("accelerator", "strategy", "callbacks", "plugins", "profiler")
 _PLAIN_FLAGS = (
     *LIMITS,
     *"""accumulate_grad_batches barebones check_val_every_n_epoch enable_autolog_hparams fast_dev_run
@@ -138,6 +145,8 @@ class Trainer(TrainerProperties, TrainerServices, Members19, OlderMembers, Priva
         run_name: str | None = None,
     ) -> None:
         flags = resolve_flags({name: value for name, value in locals().items() if name != "self"})
+        refuse_real_lightning(**{name: flags[name] for name in _PARTS})
+        super().__init__()
         vars(self).update({name: flags[name] for name in _PLAIN_FLAGS})
         options = Options(
             compile=compile,
@@ -163,7 +172,12 @@ class Trainer(TrainerProperties, TrainerServices, Members19, OlderMembers, Priva
         set_torch_switches(deterministic, benchmark)
         self._default_root_dir = os.fspath(default_root_dir or os.getcwd())
 
-        self.callbacks = make_callbacks(flags)
+        if may_swap_connectors(type(self)):
+            from fulmen.compat.connectors import hand_out_connectors
+
+            hand_out_connectors(self, flags)
+        else:
+            self.callbacks = make_callbacks(flags)
         self._loggers = make_loggers(flags["logger"], self.default_root_dir, fast_dev_run)
         self.profiler = resolve_profiler(profiler)
         self.datamodule: Any = None
@@ -186,7 +200,7 @@ class Trainer(TrainerProperties, TrainerServices, Members19, OlderMembers, Priva
         train_dataloaders: Any = None,
         val_dataloaders: Any = None,
         datamodule: LightningDataModule | None = None,
-        ckpt_path: Any = None,
+        ckpt_path: str | Path | None = None,
         weights_only: bool | None = None,
         *,
         restore: Collection[str] | None = None,
@@ -218,7 +232,7 @@ class Trainer(TrainerProperties, TrainerServices, Members19, OlderMembers, Priva
         self,
         model: LightningModule | None = None,
         dataloaders: Any = None,
-        ckpt_path: Any = None,
+        ckpt_path: str | Path | None = None,
         verbose: bool = True,
         datamodule: LightningDataModule | None = None,
         weights_only: bool | None = None,
@@ -232,7 +246,7 @@ class Trainer(TrainerProperties, TrainerServices, Members19, OlderMembers, Priva
         self,
         model: LightningModule | None = None,
         dataloaders: Any = None,
-        ckpt_path: Any = None,
+        ckpt_path: str | Path | None = None,
         verbose: bool = True,
         datamodule: LightningDataModule | None = None,
         weights_only: bool | None = None,
@@ -248,7 +262,7 @@ class Trainer(TrainerProperties, TrainerServices, Members19, OlderMembers, Priva
         dataloaders: Any = None,
         datamodule: LightningDataModule | None = None,
         return_predictions: bool | None = None,
-        ckpt_path: Any = None,
+        ckpt_path: str | Path | None = None,
         weights_only: bool | None = None,
         *,
         gather: bool = False,
@@ -268,22 +282,16 @@ class Trainer(TrainerProperties, TrainerServices, Members19, OlderMembers, Priva
         return self._infer(self.predict_loop, TrainerFn.PREDICTING, model, *data, ckpt_path, weights_only)
 
     def save_checkpoint(
-        self,
-        filepath: Any,
-        weights_only: bool | None = None,
-        storage_options: Any = None,
-        *,
-        frozen_base: dict[str, Any] | None = None,
+        self, filepath: str | Path, weights_only: Switch = None, storage_options: Any | None = None
     ) -> Stamp | None:
         """Write a checkpoint. Call it on every rank for an exact resume; on rank 0 alone it still does not hang.
 
-        `ModelCheckpoint(save_trainable_only=True)` passes the fingerprints of the weights to leave out as
-        `frozen_base`. The result says which run the file belongs to, and whether its weights are finite.
+        The result says which run the file belongs to, and whether its weights are finite.
         """
         if self.lightning_module is None:
             raise AttributeError("There is no module to save yet. Call `fit`, `validate`, `test` or `predict` first.")
         self._context.hooks.module = self.lightning_module
-        options = saving.Options(bool(weights_only), storage_options, frozen_base)
+        options = saving.Options(bool(weights_only), storage_options, self._frozen_base)
         return saving.save(self, filepath, options) if self._context.may_save else None
 
     @contextlib.contextmanager
@@ -316,6 +324,7 @@ class Trainer(TrainerProperties, TrainerServices, Members19, OlderMembers, Priva
         weights_only: bool | None,
     ) -> Request:
         """Check and connect the arguments that all four entry points share."""
+        refuse_real_lightning(model=model, datamodule=[datamodule, *loaders.values()])
         compiler = None
         if is_compiled(model):
             model, compiler = uncompiled(model), model.dynamo_ctx
@@ -350,6 +359,10 @@ class Trainer(TrainerProperties, TrainerServices, Members19, OlderMembers, Priva
         stage = RunningStage.TRAINING if fn is TrainerFn.FITTING else RunningStage(fn.value)
         self.state.fn, self.state.status, self.state.stage = fn, TrainerStatus.RUNNING, stage
         return Request(self._context, ckpt_path, weights_only, compiler=compiler)
+
+    def _run_stage(self) -> Any:
+        """All between the set-up and the teardown. Subclasses wrap it."""
+        return self._context.stage()
 
     def _trials(self, observer: Callback, changes_data: bool = False) -> Any:
         return trials(self, self._context, observer, changes_data)

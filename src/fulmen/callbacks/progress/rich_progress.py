@@ -10,6 +10,7 @@ from fulmen.callbacks.progress.progress_bar import REDRAW_SECONDS, ProgressBar, 
 from fulmen.names.paths import names_of_lightning
 from fulmen.utilities.imports import require
 from fulmen.utilities.overrides import ignores_batch
+from fulmen.utilities.types import STEP_OUTPUT
 
 if TYPE_CHECKING:
     from fulmen.core.module import LightningModule
@@ -51,6 +52,9 @@ class RichProgressBar(ProgressBar):
     predict_progress_bar_id: Any = None
     _eval_task: Any = None
     _metric_component: Any = None
+    _console: Any = None
+    _tasks: dict[str, Any] = {}  # noqa: RUF012  # by stage. None is ever removed, since subclasses find them by position.
+    _progress_stopped = False
     _draw_at = 0.0
     _done = 0
 
@@ -70,7 +74,7 @@ class RichProgressBar(ProgressBar):
         self.progress: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "progress": None, "_metric_component": None, "_draw_at": 0.0}
+        return {**vars(self), "progress": None, "_metric_component": None, "_console": None, "_draw_at": 0.0}
 
     @property
     def refresh_rate(self) -> float:
@@ -128,18 +132,45 @@ class RichProgressBar(ProgressBar):
         from fulmen.callbacks.progress.rich_columns import MetricsTextColumn
 
         self._trainer = trainer
-        if self.is_enabled and (self.progress is None or not self.progress.live.is_started):
+        if self.is_enabled and (self.progress is None or self._progress_stopped):
+            self._reset_progress_bar_ids()
             theme = self.theme
             metrics = MetricsTextColumn(trainer, theme.metrics, theme.metrics_text_delimiter, theme.metrics_format)
             self._metric_component = metrics
-            console = Console(**self._console_kwargs)
+            console = self._console = Console(**self._console_kwargs)
             self.progress = Progress(*self.configure_columns(trainer), metrics, console=console, auto_refresh=False)
-            self.train_progress_bar_id = self._eval_task = None
             self.progress.start()
+            self._progress_stopped = False
+
+    def _reset_progress_bar_ids(self) -> None:
+        self.train_progress_bar_id = self.val_sanity_progress_bar_id = self.val_progress_bar_id = None
+        self.test_progress_bar_id = self.predict_progress_bar_id = self._eval_task = None
+        self._tasks = {}
+
+    def _add_task(self, total_batches: float, description: str, visible: bool = True) -> Any:
+        return self.progress.add_task(description, total=convert_inf(total_batches), visible=visible)
+
+    def _restart_task(self, stage: str, total: float, description: str, done: int = 0) -> Any:
+        if self._tasks.get(stage) not in self.progress.task_ids:
+            self._tasks = {**self._tasks, stage: self._add_task(total, description)}
+        else:
+            self._task(self._tasks[stage]).total = convert_inf(total)
+            self.progress.reset(self._tasks[stage], description=description, visible=True)
+        self.progress.update(self._tasks[stage], completed=done)
+        return self._tasks[stage]
+
+    def _update(self, progress_bar_id: Any, current: int, visible: bool = True) -> None:
+        if self._should_update(current, self._task(progress_bar_id).total):
+            self.progress.update(progress_bar_id, completed=current, visible=visible)
+
+    def _should_update(self, current: int, total: float | None) -> bool:
+        """Every batch counts, since the clock limits the redraws."""
+        return True
 
     def _stop_progress(self) -> None:
         if self.progress is not None and self.progress.live.is_started:
             self.progress.stop()
+            self._progress_stopped = True
 
     def _get_train_description(self, current_epoch: int) -> str:
         last = self.trainer.max_epochs
@@ -157,24 +188,21 @@ class RichProgressBar(ProgressBar):
             self._stop_progress()
         self._init_progress(trainer)
         if self.progress is not None:
-            if self.train_progress_bar_id is not None:
-                self.progress.remove_task(self.train_progress_bar_id)
             self._done = self.train_batch_idx
             description, total = self._get_train_description(trainer.current_epoch), self.total_train_batches
-            self.train_progress_bar_id = self.progress.add_task(
-                description, total=convert_inf(total), completed=self._done
-            )
+            self.train_progress_bar_id = self._restart_task("train", total, description, self._done)
 
     def _start_loader(self, trainer: Trainer, description: str, total: float) -> Any:
         self._init_progress(trainer)
         if self.progress is not None:
             self._hide_validation(trainer)
-            self._eval_task = self.progress.add_task(description, total=convert_inf(total))
+            stage = description if trainer.state.fn == "fit" else f"{description} {self._current_eval_dataloader_idx}"
+            self._eval_task = self._restart_task(stage, total, description)
         return self._eval_task
 
     def _hide_validation(self, trainer: Trainer) -> None:
         if trainer.state.fn == "fit" and self.progress is not None and self._eval_task is not None:
-            self.progress.remove_task(self._eval_task)
+            self.progress.update(self._eval_task, visible=False)
             self._eval_task = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -187,9 +215,11 @@ class RichProgressBar(ProgressBar):
 
     @ignores_batch
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: Any, batch_idx: int
     ) -> None:
         self._done = batch_idx + 1
+        if type(self)._update is not RichProgressBar._update and self.train_progress_bar_id is not None:
+            self._update(self.train_progress_bar_id, self._done)  # a subclass's is given every batch
         if self.progress is not None and monotonic() >= self._draw_at and self.progress.console.is_interactive:
             self._update_metrics(trainer, pl_module)
 
@@ -224,13 +254,13 @@ class RichProgressBar(ProgressBar):
         self,
         trainer: Trainer,
         pl_module: LightningModule,
-        outputs: Any,
+        outputs: STEP_OUTPUT,
         batch: Any,
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
         if self.progress is not None and self._eval_task is not None:
-            self.progress.update(self._eval_task, completed=batch_idx + 1)
+            self._update(self._eval_task, batch_idx + 1)
             if monotonic() >= self._draw_at:
                 self.refresh()
 

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from fulmen.callbacks.progress.progress_bar import REDRAW_SECONDS, ProgressBar, convert_inf
 from fulmen.utilities.overrides import ignores_batch
+from fulmen.utilities.types import STEP_OUTPUT
 
 if TYPE_CHECKING:
     from fulmen.core.module import LightningModule
@@ -94,12 +95,15 @@ class TQDMProgressBar(ProgressBar):
     def __init__(self, refresh_rate: int = 1, process_position: int = 0, leave: bool = False) -> None:
         if refresh_rate < 0:
             raise ValueError(f"`refresh_rate` must be 0 (no bar) or more, not {refresh_rate}.")
-        if refresh_rate == 1 and "COLAB_GPU" in os.environ:  # Colab's page cannot keep up with more
-            refresh_rate = 20
-        self._refresh_rate = refresh_rate and max(refresh_rate, int(float(os.environ.get("TQDM_MINITERS", 0))))
+        self._refresh_rate = self._resolve_refresh_rate(refresh_rate)
         self._process_position = process_position
         self._leave = leave
         self._enabled = True
+
+    @staticmethod
+    def _resolve_refresh_rate(refresh_rate: int) -> int:
+        wanted = 20 if refresh_rate == 1 and "COLAB_GPU" in os.environ else refresh_rate  # Colab's page cannot keep up
+        return wanted and max(wanted, int(float(os.environ.get("TQDM_MINITERS", 0))))
 
     def __getstate__(self) -> dict[str, Any]:
         dropped = {"_draw_at", "_epoch_line_at"}  # another process has another clock
@@ -233,7 +237,7 @@ class TQDMProgressBar(ProgressBar):
 
     @ignores_batch
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: Any, batch_idx: int
     ) -> None:
         bar = self._train_progress_bar
         bar.n = batch_idx + 1 + self._validated
@@ -285,7 +289,7 @@ class TQDMProgressBar(ProgressBar):
         self,
         trainer: Trainer,
         pl_module: LightningModule,
-        outputs: Any,
+        outputs: STEP_OUTPUT,
         batch: Any,
         batch_idx: int,
         dataloader_idx: int = 0,
@@ -313,7 +317,7 @@ class TQDMProgressBar(ProgressBar):
         self,
         trainer: Trainer,
         pl_module: LightningModule,
-        outputs: Any,
+        outputs: STEP_OUTPUT,
         batch: Any,
         batch_idx: int,
         dataloader_idx: int = 0,

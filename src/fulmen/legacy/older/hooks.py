@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -81,6 +82,9 @@ class RemovedHooks:
         for name, successor in table.REFUSED_HOOKS.items():
             if _own(self.module, name):
                 raise RuntimeError(f"Lightning has removed `{name}`, and fulmen cannot call it. Use {successor}.")
+        for logger, name in itertools.product(self.trainer.loggers, table.REFUSED_LOGGER_METHODS):
+            if name in dir(type(logger)):
+                raise RuntimeError(f"Lightning has removed `{name}`, and fulmen never calls it. Use `log_metrics`.")
         self._apply_flags()
         before, after = self._calls(table.HOOKS_BEFORE), self._calls(table.HOOKS_AFTER)
         after["on_exception"] = [functools.partial(_if_keyboard, call) for call in after["on_exception"]]

@@ -36,6 +36,7 @@ HOOKS_AFTER = {
     **{f"{epoch}_end": ["on_epoch_end"] for epoch in _EPOCHS},
 }
 CALLED_HOOKS = sorted({name for table in (HOOKS_BEFORE, HOOKS_AFTER) for names in table.values() for name in names})
+REFUSED_LOGGER_METHODS = ("agg_and_log_metrics", "update_agg_funcs")
 # The module's hooks that nothing here could call, and what takes their place.
 REFUSED_HOOKS = {
     "on_hpc_save": "`on_save_checkpoint`",

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -254,7 +255,7 @@ class DeepSpeedStrategy(ProcessGroupStrategy):
         return next((it for it in self._engines if part is it.module or part is it.basic_optimizer), None)
 
     def optimizer_step(
-        self, optimizer: Any, closure: Callable[[], Any] | None = None, model: Module | None = None, **kwargs: Any
+        self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, model: Module | None = None, **kwargs: Any
     ) -> Any:
         loss = None if closure is None else closure()
         self._engine_of(optimizer).step(**kwargs)
@@ -307,8 +308,8 @@ class DeepSpeedStrategy(ProcessGroupStrategy):
 
     def save_checkpoint(
         self,
-        checkpoint: Any = None,
-        filepath: Any = None,
+        checkpoint: dict[str, Any] | None = None,
+        filepath: str | Path | None = None,
         storage_options: Any = None,
         filter: Any = None,
         *,

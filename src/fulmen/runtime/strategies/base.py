@@ -214,7 +214,7 @@ class Strategy(Collectives, Saving):
         """Set up a module together with optimizers that already hold its parameters."""
         return self.setup_module(module), [self.setup_optimizer(optimizer) for optimizer in optimizers], scheduler
 
-    def process_dataloader(self, dataloader: Any) -> Any:
+    def process_dataloader(self, dataloader: object) -> Any:
         """Wrap a loader for this strategy."""
         return dataloader
 
@@ -353,7 +353,7 @@ class Strategy(Collectives, Saving):
 
     @default_hook
     def optimizer_step(
-        self, optimizer: Any, closure: Callable[[], Any] | None = None, model: Module | None = None, **kwargs: Any
+        self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, model: Module | None = None, **kwargs: Any
     ) -> Any:
         """Step an optimizer, through the precision plugin."""
         precision = self.precision_plugin

@@ -11,9 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from fulmen._torch import private
 from fulmen.dialect import current_dialect
+from fulmen.names.members import Lent
 from fulmen.runtime import buckets
 from fulmen.runtime.accelerators import Accelerator
 from fulmen.runtime.detour import through
@@ -109,9 +111,7 @@ class DDPStrategy(ProcessGroupStrategy):
         # The CLI learns which keywords the constructor takes by reading this call.
         wrapper = DistributedDataParallel(module, device_ids=self.determine_ddp_device_ids(), **self._ddp_kwargs)
         buckets.record_order(wrapper)
-        if hook := self._ddp_comm_hook:
-            hook = self._ddp_comm_wrapper(hook) if self._ddp_comm_wrapper else hook
-            wrapper.register_comm_hook(self._ddp_comm_state, hook)
+        hook = self._register_comm_hook(wrapper)
         options = {"device_ids": self.determine_ddp_device_ids(), **self._ddp_kwargs}
         ThawGuard(wrapper, options, (self._ddp_comm_state, hook) if hook else None)
         if is_manual and self.world_size > 1:
@@ -122,6 +122,18 @@ class DDPStrategy(ProcessGroupStrategy):
             warmup = self._ddp_comm_state.start_localSGD_iter  # type: ignore[union-attr]
             self._averager = PeriodicModelAverager(self._model_averaging_period, warmup)
         return wrapper
+
+    def _register_comm_hook(self, wrapper: DistributedDataParallel) -> Callable[..., Any] | None:
+        """Once for each wrapper. Returns the hook."""
+        hook = self._ddp_comm_hook
+        if hook is None or "_has_comm_hook" in vars(wrapper):
+            return None
+        hook = self._ddp_comm_wrapper(hook) if self._ddp_comm_wrapper else hook
+        wrapper.register_comm_hook(self._ddp_comm_state, hook)
+        vars(wrapper)["_has_comm_hook"] = True
+        return hook
+
+    _register_ddp_hooks = Lent()
 
     def _setup_model(self, model: Module) -> Module:
         return self.setup_module(model)
@@ -238,7 +250,7 @@ class DDPStrategy(ProcessGroupStrategy):
                     gradient.copy_(dense)
 
     def optimizer_step(
-        self, optimizer: Any, closure: Callable[[], Any] | None = None, model: Module | None = None, **kwargs: Any
+        self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, model: Module | None = None, **kwargs: Any
     ) -> Any:
         if self._bare_backward is not None and self._bare_backward.was_bypassed:
             self.sync_gradients()

@@ -331,6 +331,10 @@ class ProcessGroupStrategy(ParallelStrategy):
 
     def setup_distributed(self) -> None:
         """Join the other ranks. A process group that exists already is used as it is."""
+        self._setup_distributed()
+
+    def _setup_distributed(self) -> None:
+        """The name under which subclasses of Fabric's strategies, and of `ModelParallelStrategy`, override it."""
         if not self.precision_plugin.for_fabric:
             reset_seed()
         self.set_world_ranks()
@@ -379,6 +383,9 @@ class ProcessGroupStrategy(ParallelStrategy):
         self.cluster_environment.set_global_rank(dist.get_rank())
         rank_zero_only.rank = self.global_rank
 
+    def _get_process_group_backend(self) -> str:
+        return self._process_group_backend or default_backend(self.root_device)
+
     def _init_process_group(self) -> None:
         device, timeout, environment = self.root_device, self._timeout or DEFAULT_TIMEOUT, self.cluster_environment
         rank, size = self.global_rank, self.world_size
@@ -392,7 +399,7 @@ class ProcessGroupStrategy(ParallelStrategy):
             os.environ.update(MASTER_ADDR=environment.main_address, MASTER_PORT=str(environment.main_port))
             store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
             store = transport.fresh_namespace(store, rank, size, timeout)
-        backend = self._process_group_backend or default_backend(device)
+        backend = self._get_process_group_backend()
         bound = device if device.type == "cuda" and backend == "nccl" else None
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=bound)
         ProcessGroupStrategy._lone_group_is_ours = size == 1

@@ -139,7 +139,7 @@ class ShardedStrategy(ProcessGroupStrategy):
         return through(self.model, module, method) if self._root_is_unit else method
 
     def optimizer_step(
-        self, optimizer: Any, closure: Callable[[], Any] | None = None, model: Module | None = None, **kwargs: Any
+        self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, model: Module | None = None, **kwargs: Any
     ) -> Any:
         is_mixture = len(set(map(type, self.precision_plugin.main_params(optimizer)))) > 1
         with updating_a_mixture(closure) if is_mixture else contextlib.nullcontext(closure) as closure:

@@ -48,7 +48,7 @@ class XLAAccelerator(Accelerator):
         return backend.memory_stats(device)
 
     @staticmethod
-    def parse_devices(devices: Any) -> int | list[int]:
+    def parse_devices(devices: int | str | list[int]) -> int | list[int]:
         parsed, present = devices, XLAAccelerator.auto_device_count()
         if isinstance(devices, str):
             with contextlib.suppress(ValueError):
@@ -68,7 +68,7 @@ class XLAAccelerator(Accelerator):
         )
 
     @staticmethod
-    def get_parallel_devices(devices: Any) -> list[torch.device]:
+    def get_parallel_devices(devices: int | list[int]) -> list[torch.device]:
         devices = XLAAccelerator.parse_devices(devices)
         indices = range(devices) if isinstance(devices, int) else [devices[0] - current_dialect().tpu_index_from_one]
         return [torch.device("xla", index) for index in indices]

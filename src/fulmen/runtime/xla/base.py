@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch.nn import Module
+from torch.optim import Optimizer
 
 from fulmen._torch.private import tensor_tables
 from fulmen.runtime.accelerators import Accelerator
@@ -72,7 +73,7 @@ class XLABase(Strategy):
         self.model_to_device()
         self.model = self.setup_module(self.model)
 
-    def process_dataloader(self, dataloader: Any) -> Any:
+    def process_dataloader(self, dataloader: object) -> Any:
         """Only the loader can tell where the steps of Fabric's evaluation and accumulation end."""
         return device_loader(dataloader, self, may_copy_ahead=False) if self.precision.for_fabric else dataloader
 
@@ -123,7 +124,7 @@ class XLABase(Strategy):
             self._end_step()
 
     def optimizer_step(
-        self, optimizer: Any, closure: Callable[[], Any] | None = None, model: Module | None = None, **kwargs: Any
+        self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, model: Module | None = None, **kwargs: Any
     ) -> Any:
         result = super().optimizer_step(optimizer, closure, model, **kwargs)
         if not self._in_step:  # as it is in manual optimization, where the whole step is one graph

@@ -158,7 +158,7 @@ class XLAStrategy(XLABase, ParallelStrategy):
                 )
         return module
 
-    def process_dataloader(self, dataloader: Any) -> Any:
+    def process_dataloader(self, dataloader: object) -> Any:
         # Each replica takes its stride of what the user's sampler draws. Threads that drew from the one global
         # generator would each get other draws, and so overlapping shares.
         sampler = getattr(getattr(dataloader, "batch_sampler", None), "sampler", getattr(dataloader, "sampler", None))

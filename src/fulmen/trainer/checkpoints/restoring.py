@@ -42,6 +42,8 @@ def restore_modules(trainer: Trainer, checkpoint: dict[str, Any], parts: frozens
         if trainer.precision == "64-true" and not trainer.strategy.restore_checkpoint_after_setup:
             trainer.precision_plugin.convert_module(module)  # now, or the weights would be rounded to float32
         trainer.strategy.load_model_state_dict(checkpoint, strict=module.strict_loading)
+    if "data" in parts and trainer.dialect.old_hooks and hasattr(datamodule, "on_load_checkpoint"):  # until 1.7
+        hooks.on(datamodule, "on_load_checkpoint", checkpoint)
     if "data" in parts and datamodule is not None and type(datamodule).__qualname__ in checkpoint:
         hooks.on(datamodule, "load_state_dict", checkpoint[type(datamodule).__qualname__])
     fitting = trainer.state.fn == "fit"

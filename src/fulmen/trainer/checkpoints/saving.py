@@ -176,6 +176,8 @@ def dump(trainer: Trainer, weights_only: bool, positions: list[Any] | None = Non
     elif trainer.fit_loop.is_training:
         checkpoint["state_dict"] = _averaged(trainer, checkpoint["state_dict"])
     hooks.on_module("on_save_checkpoint", checkpoint)
+    if trainer.dialect.old_hooks and hasattr(datamodule, "on_save_checkpoint"):  # until 1.7
+        hooks.on(datamodule, "on_save_checkpoint", checkpoint)
     return checkpoint
 
 

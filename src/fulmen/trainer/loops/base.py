@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +18,8 @@ if TYPE_CHECKING:
 # Parts that `trainer.pickling` builds anew, and what lasts only as long as a run.
 _NOT_PICKLED = frozenset(
     """context data held listener modes_before monitor outputs resuming run_step running_loss store streams switches
-    train_step trainer _agreement _at_start _batch_loop _data_source _iterator _progress _step_method""".split()  # noqa: SIM905
+    train_step trainer _agreement _asked_with _at_start _batch_loop _data_source _iterator _progress
+    _step_method""".split()  # noqa: SIM905
 )
 
 
@@ -78,6 +81,20 @@ class Loop:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
+
+
+def may_take_trainer(constructor: Callable[..., None]) -> Callable[..., None]:
+    """Let a loop be built as in Lightning 2, with its Trainer ahead of the arguments that it had in 1.9."""
+
+    @functools.wraps(constructor)
+    def construct(loop: Loop, *args: Any, trainer: Trainer | None = None, **kwargs: Any) -> None:
+        if args and not isinstance(args[0], (int, float, type(None))):
+            trainer, args = args[0], args[1:]
+        constructor(loop, *args, **kwargs)
+        if trainer is not None:
+            loop.attach(trainer)
+
+    return construct
 
 
 def built_like(old: Any, new: Any) -> Any:

@@ -13,10 +13,11 @@ from fulmen.data.feed import Item, ResumableFeed
 from fulmen.data.stream import warn_inexact
 from fulmen.metrics.store import MetricStore
 from fulmen.metrics.sync import sync_step
+from fulmen.names.members import Lent
 from fulmen.trainer.flags import check_maximum
 from fulmen.trainer.insight.monitor import DIVERGED, Monitor
 from fulmen.trainer.loops.alignment import TrainingAgreement
-from fulmen.trainer.loops.base import BatchLoop, Loop, built_like, view_of
+from fulmen.trainer.loops.base import BatchLoop, Loop, built_like, may_take_trainer, view_of
 from fulmen.trainer.loops.evaluation import EvaluationLoop, serve
 from fulmen.trainer.loops.sources import StepIterator, wants_iterator
 from fulmen.trainer.progress import BATCH, BATCH_END, STEP, VALIDATION, VALIDATION_END, ProgressView, scheduler_view
@@ -42,7 +43,9 @@ class TrainingEpochLoop(Loop):
     _step_method: Any = None  # the `training_step` whose signature was last looked at
     _iterator: StepIterator | None = None  # for a step that fetches its own batches
     _agreement: TrainingAgreement | None = None
+    _asked_with: tuple[ResumableFeed, ...] = ()  # what `_should_check_val_fx` takes
 
+    @may_take_trainer
     def __init__(self, min_steps: int | None = None, max_steps: int = -1) -> None:
         check_maximum("max_steps", max_steps)
         self.min_steps, self.max_steps = min_steps, max_steps
@@ -62,6 +65,7 @@ class TrainingEpochLoop(Loop):
         self.reset()
         self.on_run_start(data_fetcher)
         for_end = (data_fetcher,) if accepts(self.on_advance_end, 1) else ()  # a subclass for 1.9 takes no argument
+        self._asked_with = (data_fetcher,) if accepts(self._should_check_val_fx, 1) else ()
         self.monitor.begin_epoch()
         self._savers_wait = is_overridden("on_train_batch_end", self.context.hooks.module) and bool(self._step_savers())
         if self.progress.phase != BATCH:
@@ -206,14 +210,13 @@ class TrainingEpochLoop(Loop):
             preemption.act_on_flags(trainer)
         if trainer.should_stop:
             preemption.agree_to_stop(trainer)
-        if fit_loop.validates:
-            if self._validation_is_scheduled():
-                self._validate()
-                if trainer.should_stop:
-                    preemption.agree_to_stop(trainer)
-            elif trainer.should_stop and fit_loop._can_stop_early and self._should_check_val_epoch():
+        if fit_loop.validates and self._should_check_val_fx(*self._asked_with):
+            is_for_stop = self._validates_before_stop() and not self._validation_is_scheduled()
+            if is_for_stop:
                 fit_loop.note_stop()
-                self._validate()
+            self._validate()
+            if trainer.should_stop and not is_for_stop:
+                preemption.agree_to_stop(trainer)
         self._count_batch()
 
     def _count_batch(self) -> None:
@@ -240,6 +243,13 @@ class TrainingEpochLoop(Loop):
     def _should_check_val_epoch(self) -> bool:
         every = self.trainer.check_val_every_n_epoch
         return self.trainer.fit_loop.validates and (every is None or (self.progress.epoch + 1) % every == 0)
+
+    def _should_check_val_fx(self, data_fetcher: ResumableFeed | None = None) -> bool:
+        """Whether to validate after this batch. Packages override it."""
+        return self._validation_is_scheduled() or (self.trainer.should_stop and self._validates_before_stop())
+
+    def _validates_before_stop(self) -> bool:
+        return self.trainer.should_stop and self.trainer.fit_loop._can_stop_early and self._should_check_val_epoch()
 
     def _validation_is_scheduled(self) -> bool:
         trainer = self.trainer
@@ -407,9 +417,7 @@ class TrainingEpochLoop(Loop):
         """`connect`, but a class is built with the arguments of the loop that it replaces."""
         self.connect(built_like(self.batch_loop, batch_loop), built_like(self.val_loop, val_loop))
 
-    def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
-        """Step the schedulers of an interval: those that watch a metric, or the others."""
-        self.train_step.step_schedulers(interval, update_plateau_schedulers)
+    update_lr_schedulers, _accumulated_batches_reached, _num_ready_batches_reached = Lent(), Lent(), Lent()
 
     @property
     def batch_idx(self) -> int:
@@ -435,5 +443,6 @@ class TrainingEpochLoop(Loop):
 
     def teardown(self) -> None:
         self._step_method = self._iterator = self._agreement = self.held = None
+        self._asked_with = ()
         self.context.strategy.adds_no_gradient = False
         self.val_loop.teardown()

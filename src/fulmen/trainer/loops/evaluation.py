@@ -33,7 +33,7 @@ from fulmen.trainer.loops.base import Loop
 from fulmen.trainer.loops.sources import DataSource, LoadedAt, StepIterator, wants_iterator
 from fulmen.trainer.profiling import time_fetches
 from fulmen.trainer.progress import BATCH, BATCH_END, STEP, VALIDATION, VALIDATION_END, Progress
-from fulmen.trainer.states import TrainerFn
+from fulmen.trainer.states import RunningStage, TrainerFn
 from fulmen.trainer.step.transfer import transfer_batch
 from fulmen.trainer.stopping import preemption
 from fulmen.utilities.apply_func import read_scalars
@@ -271,12 +271,15 @@ class EvaluationLoop(InferenceLoop):
     def __init__(
         self,
         trainer: Trainer | None = None,
-        fn: TrainerFn = TrainerFn.VALIDATING,
+        trainer_fn: TrainerFn = TrainerFn.VALIDATING,
+        stage: RunningStage | None = None,
         verbose: bool = True,
-        inference_mode: bool = False,
+        inference_mode: bool | None = None,
     ) -> None:
-        super().__init__(trainer, "test" if fn is TrainerFn.TESTING else "validation", inference_mode)
-        self.fn, self.verbose = fn, verbose
+        """`stage` follows from `trainer_fn`. A loop that is given one is built as in 2.x, with inference mode on."""
+        inference_mode = stage is not None if inference_mode is None else inference_mode
+        super().__init__(trainer, "test" if trainer_fn is TrainerFn.TESTING else "validation", inference_mode)
+        self.fn, self.verbose = trainer_fn, verbose
         self.store = MetricStore(training=False)
         self.steps_logged: Counter[int] = Counter()  # for each loader, the `step` that loggers are given next
         self._at_start: Snapshot | None = None  # of the running validation
@@ -355,10 +358,13 @@ class EvaluationLoop(InferenceLoop):
             self._progress, self.loaders_done = Progress(phase=BATCH), (0, 0)
         if self.fn is TrainerFn.FITTING:
             return results
-        results = [read_scalars(result) for result in results]
         if self.verbose and trainer.is_global_zero and any(results):
-            print(results_table(results, self.fn.value))
-        return results
+            self._print_results(results, self.fn.value)
+        return [read_scalars(result) for result in results]
+
+    @staticmethod
+    def _print_results(results: list[dict[str, Any]], stage: str) -> None:
+        print(results_table([read_scalars(result) for result in results], stage))
 
     def _run_loader(self, feed: Feed, index: int, several: bool) -> None:
         context, store, strategy = self.context, self.store, self.context.strategy

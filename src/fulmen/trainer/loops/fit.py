@@ -20,7 +20,7 @@ from fulmen.trainer.checkpoints.resume import Resume
 from fulmen.trainer.flags import check_maximum
 from fulmen.trainer.insight.mistakes import check_training_start
 from fulmen.trainer.loops import last_step
-from fulmen.trainer.loops.base import Loop, built_like, view_of
+from fulmen.trainer.loops.base import Loop, built_like, may_take_trainer, view_of
 from fulmen.trainer.loops.epoch import TrainingEpochLoop
 from fulmen.trainer.loops.switches import Switches
 from fulmen.trainer.loops.training_data import training_data_for
@@ -39,6 +39,15 @@ _NO_STEP_COUNTED = (
 )
 
 
+class _EpochLoopSlot:
+    """An attribute that hands the Trainer to the loop that is assigned to it. It is read as any other is."""
+
+    def __set__(self, fit_loop: FitLoop, loop: TrainingEpochLoop) -> None:
+        vars(fit_loop)["epoch_loop"] = loop
+        if "context" in vars(fit_loop) and vars(loop).get("context") is not fit_loop.context:
+            loop.attach(fit_loop.trainer)
+
+
 class FitLoop(Loop):
     """`trainer.fit_loop`. Its `advance` runs one epoch."""
 
@@ -49,7 +58,11 @@ class FitLoop(Loop):
     _has_just_resumed = False  # a loader's own state may then put it at the end of its data
     is_training = False  # from `on_train_start` until just before `on_train_end`
     preempted: str | None = None  # the signal's flag, once all ranks know that they must save and exit
+    epoch_loop: TrainingEpochLoop
+    if not TYPE_CHECKING:
+        epoch_loop = _EpochLoopSlot()
 
+    @may_take_trainer
     def __init__(self, min_epochs: int | None = 0, max_epochs: int | None = None) -> None:
         self.min_epochs, self.max_epochs = min_epochs, max_epochs
         self.epoch_loop = TrainingEpochLoop()

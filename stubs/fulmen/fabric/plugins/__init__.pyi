@@ -3,6 +3,7 @@ from . import collectives as collectives
 from . import environments as environments
 from . import io as io
 from . import precision as precision
+from fulmen.compat.internals import default_pg_timeout as default_pg_timeout
 from fulmen.fabric.collectives import Collective as Collective
 from fulmen.fabric.collectives import SingleDeviceCollective as SingleDeviceCollective
 from fulmen.fabric.collectives import TorchCollective as TorchCollective
@@ -30,4 +31,4 @@ from fulmen.plugins import XLAPrecision as XLAPrecision
 from fulmen.runtime.environments import find_free_network_port as find_free_network_port
 from fulmen.storage.checkpoint_io import CheckpointIO as CheckpointIO
 from fulmen.storage.checkpoint_io import TorchCheckpointIO as TorchCheckpointIO
-__all__ = ['Collective', 'SingleDeviceCollective', 'TorchCollective', 'BitsandbytesPrecision', 'ClusterEnvironment', 'DeepSpeedPrecision', 'DoublePrecision', 'FSDPPrecision', 'HalfPrecision', 'KubeflowEnvironment', 'LSFEnvironment', 'LightningEnvironment', 'MPIEnvironment', 'MixedPrecision', 'Precision', 'SLURMEnvironment', 'TPUBf16Precision', 'TPUPrecision', 'TorchElasticEnvironment', 'TransformerEnginePrecision', 'XLABf16Precision', 'XLACheckpointIO', 'XLAEnvironment', 'XLAPrecision', 'find_free_network_port', 'CheckpointIO', 'TorchCheckpointIO']
+__all__ = ['default_pg_timeout', 'Collective', 'SingleDeviceCollective', 'TorchCollective', 'BitsandbytesPrecision', 'ClusterEnvironment', 'DeepSpeedPrecision', 'DoublePrecision', 'FSDPPrecision', 'HalfPrecision', 'KubeflowEnvironment', 'LSFEnvironment', 'LightningEnvironment', 'MPIEnvironment', 'MixedPrecision', 'Precision', 'SLURMEnvironment', 'TPUBf16Precision', 'TPUPrecision', 'TorchElasticEnvironment', 'TransformerEnginePrecision', 'XLABf16Precision', 'XLACheckpointIO', 'XLAEnvironment', 'XLAPrecision', 'find_free_network_port', 'CheckpointIO', 'TorchCheckpointIO']

@@ -3,6 +3,7 @@ from . import environments as environments
 from . import io as io
 from . import layer_sync as layer_sync
 from . import precision as precision
+from fulmen.compat.internals import default_pg_timeout as default_pg_timeout
 from fulmen.fabric.collectives import Collective as Collective
 from fulmen.fabric.collectives import SingleDeviceCollective as SingleDeviceCollective
 from fulmen.fabric.collectives import TorchCollective as TorchCollective
@@ -39,4 +40,4 @@ from fulmen.runtime.environments import find_free_network_port as find_free_netw
 from fulmen.storage.checkpoint_io import AsyncCheckpointIO as AsyncCheckpointIO
 from fulmen.storage.checkpoint_io import CheckpointIO as CheckpointIO
 from fulmen.storage.checkpoint_io import TorchCheckpointIO as TorchCheckpointIO
-__all__ = ['Collective', 'SingleDeviceCollective', 'TorchCollective', 'BitsandbytesPrecision', 'BitsandbytesPrecisionPlugin', 'ClusterEnvironment', 'DeepSpeedPrecision', 'DoublePrecision', 'FSDPMixedPrecisionPlugin', 'FSDPPrecision', 'FSDPPrecisionPlugin', 'HalfPrecision', 'HalfPrecisionPlugin', 'KubeflowEnvironment', 'LSFEnvironment', 'LayerSync', 'LightningEnvironment', 'MPIEnvironment', 'MixedPrecision', 'Precision', 'SLURMEnvironment', 'TPUBf16Precision', 'TPUPrecision', 'TorchElasticEnvironment', 'TorchSyncBatchNorm', 'TransformerEnginePrecision', 'TransformerEnginePrecisionPlugin', 'XLABf16Precision', 'XLACheckpointIO', 'XLAEnvironment', 'XLAPrecision', 'XLAPrecisionPlugin', 'find_free_network_port', 'AsyncCheckpointIO', 'CheckpointIO', 'TorchCheckpointIO']
+__all__ = ['default_pg_timeout', 'Collective', 'SingleDeviceCollective', 'TorchCollective', 'BitsandbytesPrecision', 'BitsandbytesPrecisionPlugin', 'ClusterEnvironment', 'DeepSpeedPrecision', 'DoublePrecision', 'FSDPMixedPrecisionPlugin', 'FSDPPrecision', 'FSDPPrecisionPlugin', 'HalfPrecision', 'HalfPrecisionPlugin', 'KubeflowEnvironment', 'LSFEnvironment', 'LayerSync', 'LightningEnvironment', 'MPIEnvironment', 'MixedPrecision', 'Precision', 'SLURMEnvironment', 'TPUBf16Precision', 'TPUPrecision', 'TorchElasticEnvironment', 'TorchSyncBatchNorm', 'TransformerEnginePrecision', 'TransformerEnginePrecisionPlugin', 'XLABf16Precision', 'XLACheckpointIO', 'XLAEnvironment', 'XLAPrecision', 'XLAPrecisionPlugin', 'find_free_network_port', 'AsyncCheckpointIO', 'CheckpointIO', 'TorchCheckpointIO']

@@ -2,6 +2,7 @@
 from . import collective as collective
 from . import single_device as single_device
 from . import torch_collective as torch_collective
+from fulmen.compat.internals import default_pg_timeout as default_pg_timeout
 from fulmen.fabric.collectives import Collective as Collective
 from fulmen.fabric.collectives import SingleDeviceCollective as SingleDeviceCollective
 from fulmen.fabric.collectives import TorchCollective as TorchCollective
