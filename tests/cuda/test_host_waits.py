@@ -95,7 +95,7 @@ RUNS = {
     "bf16-mixed": lambda: (Watched, RECIPE | {"precision": "bf16-mixed"}),
     "bf16-true": lambda: (Watched, RECIPE | {"precision": "bf16-true"}),
     "values that nobody reads": lambda: (Logging, everything()),
-    "no length": lambda: (Streaming, {}),
+    "no length": lambda: (Streaming, {"shard_iterables": False}),
     "manual": lambda: (Manual, {}),
 }
 

@@ -5,7 +5,7 @@ const drawable = data.metrics.filter(({ name }) => runs.some((run) => run.curves
 const curveCharts = drawable.sort((a, b) => KINDS.indexOf(a.kind) - KINDS.indexOf(b.kind)).map((it) => new CurveChart(it));
 const effectCharts = data.settings.map((_, setting) => new EffectChart(setting));
 const charts = [...curveCharts, ...effectCharts];
-let [shown, lit, legend] = [[], [], []];
+let [shown, lit, legend, drawnView] = [[], [], [], ""];
 
 // Only the charts in view are drawn, so that a page with many stays quick.
 const inView = new Set();
@@ -119,7 +119,9 @@ function render() {
   renderLegend();
   renderTable(listed);
   placeCharts();
-  current.clear();
+  const toDraw = JSON.stringify({ ...view, sort: "", descending: false, pinned: "" }); // these three change no line
+  if (toDraw !== drawnView) current.clear();
+  drawnView = toDraw;
   highlight([], true);
   drawCharts();
 }
