@@ -20,7 +20,8 @@ commands:
   verify   find out whether a program repeats and resumes exactly
   doctor   check that this machine or cluster can train, save and resume
 
-`fulmen COMMAND --help` tells more. `fulmen --version` prints the version."""
+`fulmen COMMAND --help` tells more. `fulmen --version` prints the version.
+The manual is in the docs folder of fulmen's repository. It begins with docs/tutorial.md."""
 COMMANDS = [line.split()[0] for line in USAGE.splitlines() if line.startswith("  ")]
 
 

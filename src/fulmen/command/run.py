@@ -79,6 +79,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Run a program as `python` would, with `lightning`, `pytorch_lightning` and `lightning_fabric`"
         " resolving to fulmen in it and in its Python children. A command, such as pytest, is looked for in this"
         " environment and then on the PATH.",
+        epilog="See docs/migrating.md#fulmen-run.",
         allow_abbrev=False,
     )
     parser.add_argument(
@@ -97,14 +98,21 @@ def _parser() -> argparse.ArgumentParser:
         help="start a program that dies again, up to N times; each fit goes on from its own last checkpoint",
     )
     add = parser.add_argument_group("launching", "Any of these starts one process per device, through torchrun.")
-    add.add_argument("--accelerator", choices=("auto", "cpu", "gpu", "cuda", "mps", "tpu"), help="default: auto")
+    add.add_argument(
+        "--accelerator", choices=("auto", "cpu", "gpu", "cuda", "mps", "tpu"), help="the kind of device (default: auto)"
+    )
     add.add_argument("--strategy", help="a strategy's registered name, such as ddp or fsdp")
     add.add_argument("--devices", help="how many on each node (default: 1), or which ones (0,2), or auto")
-    add.add_argument("--precision", help="such as 32-true, bf16-mixed or 16-mixed")
-    add.add_argument("--num-nodes", "--num_nodes", type=int, help="default: 1")
+    add.add_argument("--precision", help="the number format, such as 32-true, bf16-mixed or 16-mixed")
+    add.add_argument("--num-nodes", "--num_nodes", type=int, help="how many machines (default: 1)")
     add.add_argument("--node-rank", "--node_rank", type=int, help="this node's number, from 0")
     add.add_argument("--main-address", "--main_address", help="where node 0 is (default: 127.0.0.1)")
-    add.add_argument("--main-port", "--main_port", type=int, help="default: a free one, or 29400 with several nodes")
+    add.add_argument(
+        "--main-port",
+        "--main_port",
+        type=int,
+        help="the port on node 0 (default: a free one, or 29400 with several nodes)",
+    )
     return parser
 
 

@@ -219,7 +219,7 @@ def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="fulmen runs", description="List the runs below a folder, the best first.")
     add = parser.add_argument
     add("folders", nargs="*", default=["."], metavar="DIR", help="where to look (default: the current folder)")
-    add("--sort", metavar="METRIC", help="default: the metric that most runs chose checkpoints by")
+    add("--sort", metavar="METRIC", help="what to rank by (default: the metric that most runs monitor)")
     conditions = "keep the runs with this setting, metric or status, such as lr=0.01 or 'lr<0.1'; may be repeated"
     add("--where", action="append", default=[], metavar="NAME=VALUE", help=conditions)
     groups = "give the mean and spread of the runs that share these settings, such as lr or lr,width"

@@ -35,7 +35,7 @@ class NotProvidedError(NotImplementedError):
 def _refuse(name: str) -> NoReturn:
     raise NotProvidedError(
         f"`{name}` is a part of Lightning that fulmen lacks: it can be imported, but not used."
-        " `fulmen check PATH_OR_PACKAGE` lists all such uses, and fulmen's docs/packages.md tells what to do."
+        " `fulmen check PATH_OR_PACKAGE` lists all such uses, and fulmen's docs/packages.md#private-names has more."
     )
 
 

@@ -227,6 +227,7 @@ def find_usable_cuda_devices(num_devices: int = -1) -> list[int]:
 
 
 AcceleratorRegistry = Registry("accelerator")
+"""The names that `accelerator=` takes. `register(name, cls)` adds one."""
 CPUAccelerator.register_accelerators(AcceleratorRegistry)
 CUDAAccelerator.register_accelerators(AcceleratorRegistry)
 MPSAccelerator.register_accelerators(AcceleratorRegistry)

@@ -65,11 +65,7 @@ _PLAIN_FLAGS = (
 class Trainer(TrainerProperties, TrainerServices, Members19, OlderMembers, PrivateMembers, ArgparseMethods):
     """Runs a `LightningModule`: `fit`, `validate`, `test` and `predict`.
 
-    It takes Lightning's flags, which docs/trainer.md describes, and some of its own. `compile` is True or a dict of
-    `torch.compile` options. `pad_evaluation` repeats samples so that all ranks evaluate equally many. With
-    `replay_data=False`, resuming does not read through a stream to reach its position. docs/large-models.md describes
-    `weighted_loss`, `micro_batch_size`, `activation_checkpointing`, `shard_iterables` and `validate_at_end`, and
-    docs/diagnosing.md `on_nonfinite`. `ckpt_path="last"` goes on with the run that has the same `run_name`.
+    docs/trainer.md#flags describes its arguments: Lightning's flags, and some of its own.
     """
 
     # Flags that keep their names as attributes, and may be changed between runs.
