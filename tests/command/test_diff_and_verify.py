@@ -29,14 +29,16 @@ def test_diff_names_only_what_differs(capsys):
 PROGRAM = """
 import pathlib, torch, fulmen as L
 
+seen = []  # is in no checkpoint
+
 class Forgets(L.LightningModule):
     def __init__(self):
         super().__init__()
-        self.net, self.seen = torch.nn.Linear(2, 1), 0
+        self.net = torch.nn.Linear(2, 1)
 
     def training_step(self, batch, batch_idx):
-        self.seen += 1  # is in no checkpoint
-        return self.net(batch).square().mean() / self.seen
+        seen.append(batch_idx)
+        return self.net(batch).square().mean() / len(seen)
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)

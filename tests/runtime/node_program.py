@@ -12,12 +12,13 @@ import fulmen as L
 
 SAMPLES, EPOCHS = 24, 2
 SHARED = Path("..")
+seen = []  # by this process; a counter in the module would come back with the checkpoint
 
 
 class Summing(L.LightningModule):
     def __init__(self):
         super().__init__()
-        self.weight, self.seen = torch.nn.Parameter(torch.zeros((), dtype=torch.float64)), 0
+        self.weight = torch.nn.Parameter(torch.zeros((), dtype=torch.float64))
 
     def training_step(self, batch, batch_idx):
         # The test asks for a pause at some steps, and lets the job go on by removing the file.
@@ -25,7 +26,7 @@ class Summing(L.LightningModule):
         while pause.exists():
             Path("paused").touch()
             time.sleep(0.05)
-        self.seen += len(batch)
+        seen.extend(batch)
         return self.weight * (2.0**batch).sum() * self.trainer.world_size
 
     def configure_optimizers(self):
@@ -42,5 +43,5 @@ if __name__ == "__main__":
     trainer = L.Trainer(accelerator="cpu", devices=1, num_nodes=nodes, strategy="ddp", **flags)
     data = DataLoader(range(SAMPLES), 2, shuffle=True, num_workers=int(os.environ.get("WORKERS", 0)))
     trainer.fit(module := Summing(), data, ckpt_path="last")
-    result = {"weight": module.weight.item(), "seen": module.seen, "ranks": trainer.world_size}
+    result = {"weight": module.weight.item(), "seen": len(seen), "ranks": trainer.world_size}
     Path("result.json").write_text(json.dumps(result))
