@@ -14,11 +14,12 @@ import torch
 from small import Small, fitted, loader, module, quiet
 
 from fulmen.callbacks import ModelCheckpoint
-from fulmen.command import diff, show, watch
+from fulmen.command import diff, runs, show, watch
 from fulmen.history import search
 from fulmen.loggers import CSVLogger
 from fulmen.storage import run_notes
 from fulmen.trainer.insight import vitals
+from fulmen.trainer.runs import turns
 
 KEY = "made-up-4711"
 
@@ -81,6 +82,18 @@ def test_show_tells_how_to_repeat_a_run(capsys, monkeypatch):
         for path in Path().glob("version_*/**/*")
         if path.suffix != ".ckpt" and path.is_file() and KEY in path.read_text()
     ]
+
+
+def test_a_start_that_trains_nothing_does_not_relabel_the_run(capsys):
+    for rate in (0.1, 0.2, 0.3):
+        turns._FITS.clear()  # as in a new start of the program
+        train("first", rate)
+    details = json.loads(shown(capsys, "first", "--json"))
+    assert len(details["starts"]) == 3 and details["packages"]
+    assert details["hparams"]["lr"] == details["settings"]["optimizer.lr"] == 0.1
+
+    Path("version_9").mkdir(), Path("version_9/events.out.tfevents.1").touch()  # of a start that failed at once
+    assert runs.main(["--json"]) == 0 and len(json.loads(capsys.readouterr().out)) == 1
 
 
 def test_a_word_that_names_no_run_or_several(capsys):

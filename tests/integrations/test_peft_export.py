@@ -123,4 +123,5 @@ def test_a_checkpoint_that_does_not_describe_its_adapter(base, capsys):
     model.peft_config["default"].save_pretrained("settings")
     assert export.main(["theirs.ckpt", "merged", "--merge", "--adapter-config", "settings"]) == 0
     torch.testing.assert_close(logits(Llama.from_pretrained("merged")), expected)
+    assert len({it.stat().st_mode for it in Path("merged").iterdir()}) == 1
     assert json.loads(Path("merged/config.json").read_text())["architectures"] == ["LlamaForCausalLM"]

@@ -144,6 +144,9 @@ class Adapted:
             model = peft.PeftModel.from_pretrained(kind.from_pretrained(base, dtype="auto"), scratch, self.active)
             self._check_base(model, base)
             model.merge_and_unload().save_pretrained(folder)
+        for file in files.listdir(folder):
+            if file.endswith(".safetensors"):  # that library leaves them readable by their owner alone
+                files.copy_permissions(os.path.join(folder, "config.json"), os.path.join(folder, file))
         return f"Wrote the merged model to {folder}. To load it:\n  transformers.{name}.from_pretrained({folder!r})"
 
     def _check_base(self, model: Any, base: str) -> None:

@@ -190,7 +190,7 @@ def print_json(data: object) -> None:
 
 def _list(options: argparse.Namespace) -> None:
     with collector_paused():
-        every = [run for run, _ in search.read_all(search.find_runs(options.folders))]
+        every = [run for run, _ in search.read_all(search.find_runs(options.folders)) if not run.is_empty]
     for run in every:
         for problem in run.problems:
             print(text.printable(f"fulmen runs: {run.path}: {problem}"), file=sys.stderr)

@@ -52,11 +52,8 @@ def _starts(details: dict[str, Any]) -> Iterator[list[str]]:
     for start in details["starts"]:
         notes = [*start.get("changed", [])]
         notes += [f"went back from step {it['from_step']} to {it['to_step']}" for it in start.get("rollbacks", [])]
-        notes += (
-            [f"commit {start['commit'][:7]}"]
-            if start["commit"] != details["starts"][-1]["commit"] and start["commit"]
-            else []
-        )
+        if start["commit"] not in (None, (details["git"] or {}).get("commit")):
+            notes.append(f"commit {start['commit'][:7]}")
         notes += [start["command"]] if start["command"] not in (None, details["command"]) else []
         notes += [text.shares(start["seconds"])] if "seconds" in start else []
         notes += [f"peak memory {used}"] if (used := text.memory(start.get("peak_memory", {}))) else []

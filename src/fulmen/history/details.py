@@ -13,11 +13,10 @@ _OF_A_START = ("time", "step", "host", "changed", "rollbacks", "seconds", "peak_
 
 
 def details_of(found: Found) -> dict[str, Any]:
-    """The command, the code and the machine are those of the latest start. Release 0.1 and Lightning kept none."""
+    """The command, the code and the machine are those of the start that trained the run's checkpoint."""
     found.read()
     record, run = found.record, found.run
     attempts = record.attempts if record else []
-    latest = attempts[-1] if attempts else {}
     if record is None:
         files = [{"path": path} for path in checkpoints.in_folder(run.path)]
     else:
@@ -26,8 +25,8 @@ def details_of(found: Found) -> dict[str, Any]:
             {"path": found.from_here(it["path"]), **{key: it[key] for key in ("step", "full", "finite")}} for it in kept
         ]
     starts = [{key: it[key] for key in _OF_A_START if key in it} | _code_of(it) for it in attempts]
-    details = dataclasses.asdict(run) | {"command": _command_of(latest)}
-    details |= {key: latest.get(key) for key in ("folder", "git", "packages", "hardware")}
+    details = dataclasses.asdict(run) | {"command": _command_of(found.attempt)}
+    details |= {key: found.attempt.get(key) for key in ("folder", "git", "packages", "hardware")}
     details |= {"parent": record.parent if record else "", "starts": starts, "checkpoints": files}
     details["logs"] = [found.from_here(it) for it in (record.log_dirs if record else found.log_dirs)]
     details["evaluations"] = [dataclasses.asdict(it) for it in found.evaluations]

@@ -72,6 +72,8 @@ def _metric(name: str, runs: list[Run]) -> dict[str, object]:
 def _data(found: Sequence[Found]) -> dict[str, Any]:
     """Users' names are never keys of an object, where JavaScript gives some of them a meaning."""
     curves = [{name: _thinned(curve) for name, curve in read.items()} for _, read in search.read_all(found)]
+    if any(kept := [not each.run.is_empty for each in found]):
+        found, curves = list(itertools.compress(found, kept)), list(itertools.compress(curves, kept))
     runs = [each.run for each in found]
     tables = [mask_settings(run.settings) for run in runs]
     (folder, labels), swept, score = search.labels_of(runs), settings.swept(tables), search.ranking_metric(runs)

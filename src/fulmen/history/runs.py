@@ -46,6 +46,11 @@ class Run:
             return self.status
         return f"{'' if self.status == DIVERGED else f'{self.status}, '}diverged at {self.diverged_at}"
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether it is only the folder that a logger made for a start that failed at once."""
+        return not (self.id or self.hparams or self.metrics or self.checkpoint or self.problems)
+
     @contextlib.contextmanager
     def noting_problems(self) -> Iterator[None]:
         try:
@@ -71,10 +76,8 @@ class Found:
         with run.noting_problems():
             record = run_records.read(path)
             latest = record.attempts[-1] if record.attempts else {}
-            # A start that found the run finished has trained nothing, and knows nothing of its loss.
-            trained = next((it for it in reversed(record.attempts) if it["step"] < record.step), latest)
             run.id, run.name, run.status, run.step = record.id, record.name, record.current_status(), record.step
-            run.error, run.diverged_at = mask_text(record.error), trained.get("diverged_at")
+            run.error, run.diverged_at = mask_text(record.error), record.attempt_behind(record.step).get("diverged_at")
             run.resumed_at = [it["step"] for it in record.attempts[1:] if it["step"] < record.step]
             found.record, found.log_dirs, found.evaluations = record, record.log_dirs, run_notes.evaluations_of(record)
             if record.step and (ratio := latest.get("logged_step", 0) / record.step) and not 0.75 < ratio < 1.25:
@@ -94,25 +97,36 @@ class Found:
 
     def read(self) -> logs.Curves:
         """Fill in the run from its logs, and return their curves."""
-        run, record, curves = self.run, self.record, {}  # type: ignore[var-annotated]
+        run, curves = self.run, {}  # type: ignore[var-annotated]
         for folder in filter(os.path.isdir, self.log_dirs):
-            with run.noting_problems():
-                run.hparams |= logs.read_hparams(folder)
             with run.noting_problems():
                 logs.extend(curves, logs.read_curves(folder, run.problems))
         # A validation's own steps count its batches, and have no place among the steps of training.
         by_batch = [it for it in curves if "_step" in it and (scores.is_of_validation(it) or scores.is_of_test(it))]
         curves = {name: logs.in_order(curve) for name, curve in curves.items() if name not in by_batch}
         with run.noting_problems():
-            run.hparams |= mask_settings(record.hparams) if record else {}  # release 0.1 masked less
-            run.settings = settings.flat(run.hparams)
-            if record is not None and record.attempts:
-                run.settings = settings.of_record(record.identity, record.attempts[-1]) | run.settings
-        with run.noting_problems():
             self._find_end(curves)
             self._score(curves)
+        with run.noting_problems():
+            self._read_settings()
         curves.pop("epoch", None)
         return curves
+
+    @property
+    def attempt(self) -> dict[str, Any]:
+        """The start that trained the row's weights."""
+        step = self.run.checkpoint_step or self.run.step or 0
+        return self.record.attempt_behind(step) if self.record else {}
+
+    def _read_settings(self) -> None:
+        run, attempt = self.run, self.attempt
+        identity = attempt.get("identity") or (self.record.identity if self.record else {})
+        for folder in filter(os.path.isdir, self.log_dirs):
+            if folder == attempt.get("log_dir", folder):
+                with run.noting_problems():
+                    run.hparams = logs.read_hparams(folder)
+        run.hparams |= mask_settings(identity.get("hparams", {}))  # release 0.1 masked less
+        run.settings = (settings.of_record(identity, attempt) if attempt else {}) | settings.flat(run.hparams)
 
     def _step_after(self, logged: float) -> int:
         return round((logged + 1) / self.logged_per_step)

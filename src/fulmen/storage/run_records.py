@@ -71,6 +71,11 @@ class RunRecord:
     def is_on_this_host(self) -> bool:
         return bool(self.attempts) and self.attempts[-1]["host"] == processes.host()
 
+    def attempt_behind(self, step: int) -> dict[str, Any]:
+        """The start that trained up to this step, or else the latest. A later one may have trained nothing."""
+        latest = self.attempts[-1] if self.attempts else {}
+        return next((it for it in reversed(self.attempts) if it.get("step", 0) < step), latest)
+
     def is_surely_running(self) -> bool:
         """Whether a process is known to train the run. A recent write from another host is only a sign of that."""
         if self.status != RUNNING or self.written_at != whole_path(self.home):

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 _CHECKPOINTS_LISTED = 50  # the newest; older ones are found by their stamps
 _MOST_SCORES = 64  # for each checkpoint; the logs have the others
+_SHOWN_OF_IDENTITY = ("module", "hparams", "flags", "seed", "optimizers")
 _SECONDS_FOR_GIT = 2  # after the fit has ended
 
 
@@ -83,14 +84,24 @@ class CurrentRun:
             self._keeps_record = False
             raise RuntimeError(f"Another process has just resumed run {record.id}. Give each job its own `run_name`.")
         start = {"time": time.time(), "step": trainer.global_step, "log_dir": logs, "changed": changed}
-        for attempt in record.attempts[1:]:  # the first and the latest keep these, so that the record stays small
-            attempt.update(packages={}, settings={})
+        self._file_earlier_starts()
         record.attempts.append(process | start | provenance.describe(trainer))
         self._checkout = provenance.Checkout()
         run_notes.remove_pulses(record)
         record.identity, record.status, record.error = dataclasses.asdict(self.identity), run_records.RUNNING, ""
         self._write(trainer)
         threading.Thread(target=self._beat, args=(trainer, self._over), name="fulmen-record", daemon=True).start()
+
+    def _file_earlier_starts(self) -> None:
+        """Only those that trained the best or the last weights keep their details, so that the record stays small."""
+        record, best = self.record, {it["path"] for it in self.record.best}
+        steps = [record.step, *(it["step"] for it in record.checkpoints if it["path"] in best)]
+        needed = [record.attempt_behind(step) for step in steps]
+        for attempt in record.attempts:
+            if not any(attempt is it for it in needed):
+                attempt.update(identity={}, packages={}, settings={})
+            elif attempt is record.attempts[-1]:
+                attempt["identity"] = {key: it for key, it in record.identity.items() if key in _SHOWN_OF_IDENTITY}
 
     def _clear_leftovers(self, attempts: list[dict[str, Any]]) -> None:
         """An earlier start may have died during a save, on another host or with a pid that is in use again."""
