@@ -130,7 +130,8 @@ class FitLoop(Loop):
             trainer.state.stage = RunningStage.VALIDATING
             epoch_loop.val_loop.setup_data()
             trainer.state.stage = RunningStage.TRAINING
-        options, watchers = self.context.options, (*trainer.callbacks, *trainer.lr_scheduler_configs)
+        options = self.context.options
+        watchers: list[Any] = [*trainer.callbacks, *trainer.lr_scheduler_configs]
         epoch_loop.store.pools_training = options.weighted_loss or options.global_batch_size is not None
         epoch_loop.store.monitored = [it.monitor for it in watchers if isinstance(getattr(it, "monitor", None), str)]
         self.context.log_to(epoch_loop.store)
