@@ -200,7 +200,7 @@ class BackboneFinetuning(BaseFinetuning):
             raise MisconfigurationException(f"BackboneFinetuning needs {type(pl_module).__name__}.backbone, a module.")
         self.freeze(backbone)
 
-    def finetune_function(self, pl_module: Any, epoch: int, optimizer: Optimizer, opt_idx: int = 0) -> None:
+    def finetune_function(self, pl_module: LightningModule, epoch: int, optimizer: Optimizer, opt_idx: int = 0) -> None:
         if epoch < self.unfreeze_backbone_at_epoch:
             return
         main_rate = optimizer.param_groups[0]["lr"]

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,6 +14,9 @@ from fulmen.metrics.sync import reduce_as_logged
 from fulmen.metrics.weighted import note_original
 from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.rank_zero import rank_zero_warn
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric, MetricCollection
 
 _is_tracing = torch.compiler.is_dynamo_compiling
 
@@ -47,7 +50,7 @@ class LoggingMixin:
     def log(
         self,
         name: str,
-        value: Any,
+        value: "Metric | Tensor | int | float",
         prog_bar: bool = False,
         logger: bool | None = None,
         on_step: bool | None = None,
@@ -133,7 +136,7 @@ class LoggingMixin:
 
     def log_dict(
         self,
-        dictionary: Any,
+        dictionary: "Mapping[str, Metric | Tensor | int | float] | MetricCollection",
         prog_bar: bool = False,
         logger: bool | None = None,
         on_step: bool | None = None,
@@ -169,7 +172,7 @@ class LoggingMixin:
             "rank_zero_only": rank_zero_only,
         }
         # A collection would otherwise hand out metrics whose state is a copy of their compute group's.
-        items = dictionary.items(copy_state=False) if hasattr(dictionary, "compute_groups") else dictionary.items()
+        items = dictionary.items(copy_state=False) if hasattr(dictionary, "compute_groups") else dictionary.items()  # type: ignore[call-arg]
         for name, value in items:
             self.log(name, value, **options)  # type: ignore[arg-type]
 

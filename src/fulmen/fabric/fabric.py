@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -46,6 +46,9 @@ from fulmen.utilities.overrides import accepted, parameters_of, signature_of
 from fulmen.utilities.rank_zero import rank_zero_deprecation, rank_zero_warn
 from fulmen.utilities.seed import pl_worker_init_function, seed_everything
 from fulmen.utilities.types import PathLike
+
+if TYPE_CHECKING:
+    from torch.distributed import ReduceOp
 
 
 class _Default(str):
@@ -354,7 +357,9 @@ class Fabric:
         """Each tensor or number of a collection from every rank, stacked. One device adds no dimension."""
         return self._on_tensors(data, self._strategy.all_gather, group=group, sync_grads=sync_grads)
 
-    def all_reduce(self, data: Tensor | dict | list | tuple, group: Any = None, reduce_op: Any = "mean") -> Any:
+    def all_reduce(
+        self, data: Tensor | dict | list | tuple, group: Any = None, reduce_op: "ReduceOp | str | None" = "mean"
+    ) -> Any:
         """Each tensor or number of a collection, combined over the ranks. Tensors change in place."""
         return self._on_tensors(data, self._strategy.all_reduce, group=group, reduce_op=reduce_op)
 

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, is_dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -20,6 +20,9 @@ from torch.nn import Module
 from fulmen.names.members import Lent
 from fulmen.storage import files
 from fulmen.utilities.rank_zero import rank_zero_only
+
+if TYPE_CHECKING:
+    from fulmen.pytorch.callbacks import ModelCheckpoint
 
 Params = Mapping[str, Any] | Namespace | None
 
@@ -78,7 +81,7 @@ class FabricLogger(ABC):
         """End the run; `status` is "success", "failed" or "finished"."""
         self.save()
 
-    def after_save_checkpoint(self, checkpoint_callback: Any) -> None:  # noqa: B027
+    def after_save_checkpoint(self, checkpoint_callback: ModelCheckpoint) -> None:  # noqa: B027
         """Called each time a `ModelCheckpoint` has written a file."""
 
     def _prefixed(self, metrics: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -23,6 +23,9 @@ from fulmen.storage.interpolations import logged_form
 from fulmen.utilities.imports import is_installed, require
 from fulmen.utilities.model_summary import prepare_example
 from fulmen.utilities.rank_zero import rank_zero_only, rank_zero_warn
+
+if TYPE_CHECKING:
+    from fulmen.core.module import LightningModule
 
 
 def _backend(submodule: str = "") -> Any:
@@ -114,7 +117,7 @@ class TensorBoardLogger(FolderLogger):
                 self.experiment._get_file_writer().add_summary(summary, step)
 
     @rank_zero_only
-    def log_graph(self, model: Any, input_array: Tensor | None = None) -> None:
+    def log_graph(self, model: LightningModule, input_array: Tensor | None = None) -> None:
         """Trace the model. The Trainer's own call, which passes no input, counts only with `log_graph=True`."""
         if input_array is None:
             if getattr(model, "_trainer", None) is not None and not self._log_graph:

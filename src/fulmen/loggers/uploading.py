@@ -3,11 +3,14 @@
 import functools
 import os
 from abc import abstractmethod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fulmen.loggers.logger import Logger, to_python
 from fulmen.utilities.exceptions import check_choice
 from fulmen.utilities.rank_zero import rank_zero_only
+
+if TYPE_CHECKING:
+    from fulmen.pytorch.callbacks import ModelCheckpoint
 
 _DESCRIBED_OPTIONS = ("monitor", "mode", "save_last", "save_top_k", "save_weights_only", "_every_n_train_steps")
 
@@ -22,7 +25,7 @@ class UploadingLogger(Logger):
         self._logged_model_time: dict[str, float] = {}
         self._checkpoint_callbacks: dict[int, Any] = {}
 
-    def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
+    def after_save_checkpoint(self, checkpoint_callback: "ModelCheckpoint") -> None:
         if self._uploads_at_once(checkpoint_callback):
             self._scan_and_log_checkpoints(checkpoint_callback)
         elif self._log_model:

@@ -141,7 +141,7 @@ class Precision:
 
     @default_hook
     def optimizer_step(
-        self, optimizer: Any, model: Module | None = None, closure: Callable[[], Any] | None = None, **kwargs: Any
+        self, optimizer: Optimizer, model: Module | None = None, closure: Callable[[], Any] | None = None, **kwargs: Any
     ) -> Any:
         """Step the optimizer, which calls the closure."""
         if closure is None:
@@ -293,7 +293,7 @@ class MixedPrecision(Precision):
             self.scaler.unscale_(optimizer)
 
     def optimizer_step(
-        self, optimizer: Any, model: Module | None = None, closure: Callable[[], Any] | None = None, **kwargs: Any
+        self, optimizer: Optimizer, model: Module | None = None, closure: Callable[[], Any] | None = None, **kwargs: Any
     ) -> Any:
         if self.scaler is None:
             plain_step = super().optimizer_step

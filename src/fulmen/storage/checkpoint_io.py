@@ -98,7 +98,7 @@ class TorchCheckpointIO(CheckpointIO):
         serialization.save(checkpoint, path)
 
     def load_checkpoint(
-        self, path: AnyPath, map_location: Any = _keep_on_cpu, weights_only: bool | None = None
+        self, path: AnyPath, map_location: Callable | None = _keep_on_cpu, weights_only: bool | None = None
     ) -> dict[str, Any]:
         """Verify and read the file, with its tensors on the CPU unless `map_location` says otherwise."""
         if not str(path).startswith(("http://", "https://")) and not files.exists(path):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from fulmen.callbacks.batch_size_finder import BatchSizeFinder
 from fulmen.callbacks.lr_finder import UPDATES_BY_DEFAULT, LearningRateFinder, LRFinderResult
+from fulmen.core.datamodule import LightningDataModule
 from fulmen.core.module import LightningModule
 from fulmen.utilities.exceptions import BadValueError, MisconfigurationException, check_choice
 from fulmen.utilities.seed import isolate_rng
@@ -29,7 +30,7 @@ class Tuner:
         train_dataloaders: Any = None,
         val_dataloaders: Any = None,
         dataloaders: Any = None,
-        datamodule: Any = None,
+        datamodule: LightningDataModule | None = None,
         method: str = "fit",
         min_lr: float = 1e-8,
         max_lr: float = 1,
@@ -51,7 +52,7 @@ class Tuner:
         train_dataloaders: Any = None,
         val_dataloaders: Any = None,
         dataloaders: Any = None,
-        datamodule: Any = None,
+        datamodule: LightningDataModule | None = None,
         method: str = "fit",
         mode: str = "power",
         steps_per_trial: int = 3,

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -32,6 +32,9 @@ from fulmen.utilities.exceptions import MisconfigurationException
 from fulmen.utilities.imports import is_installed, require
 from fulmen.utilities.rank_zero import rank_zero_warn
 from fulmen.utilities.types import PathLike
+
+if TYPE_CHECKING:
+    from fulmen.trainer.trainer import Trainer
 
 _CLIPPING_BY_HAND = ("clipping by hand", "Set Trainer(gradient_clip_val=...), or 'gradient_clipping' in the config")
 _IN_ENGINE = "deepspeed_tag"  # stands in a checkpoint for a state that is in the engine's files
@@ -195,7 +198,7 @@ class DeepSpeedStrategy(ProcessGroupStrategy):
         self.precision_plugin.engine = engine  # type: ignore[attr-defined]
         return engine
 
-    def setup(self, trainer: Any) -> None:
+    def setup(self, trainer: "Trainer") -> None:
         module, fitting = self.lightning_module, trainer.state.fn == "fit"
         self.accelerator.setup(trainer)
         if self._engines and not fitting and self.deepspeed_engine.module is module:

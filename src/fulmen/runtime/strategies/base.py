@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from operator import attrgetter
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
@@ -27,6 +27,9 @@ from fulmen.runtime.strategies.saving import Saving
 from fulmen.storage.checkpoint_io import CheckpointIO, WrappingCheckpointIO
 from fulmen.utilities.apply_func import apply_to_collection, move_data_to_device
 from fulmen.utilities.overrides import default_hook
+
+if TYPE_CHECKING:
+    from fulmen.trainer.trainer import Trainer
 
 
 class _SkipInitialisation(TorchFunctionMode):
@@ -168,7 +171,7 @@ class Strategy(Collectives, Saving):
         """Attach the Trainer's module."""
         self._lightning_module = self._model = model
 
-    def setup(self, trainer: Any) -> None:
+    def setup(self, trainer: "Trainer") -> None:
         """Cast, move and, for fitting, wrap the Trainer's module and build its optimizers."""
         if self._hooks is None:  # the program has connected the module by hand
             trainer._connect(self.lightning_module)
@@ -182,7 +185,7 @@ class Strategy(Collectives, Saving):
     def _place_model(self, fitting: bool) -> None:
         self.model_to_device()
 
-    def setup_optimizers(self, trainer: Any) -> None:
+    def setup_optimizers(self, trainer: "Trainer") -> None:
         """Build the Trainer's optimizers and schedulers."""
         self.optimizers, self.lr_scheduler_configs = trainer._build_optimizers()
         self._optimizers_to(self.root_device)

@@ -1,11 +1,14 @@
 """How ranks talk to each other, in the form for one process. `ParallelStrategy` overrides it for several."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from fulmen.runtime.strategies.data_group import DataGroup
 from fulmen.utilities.overrides import default_hook
+
+if TYPE_CHECKING:
+    from torch.distributed import ReduceOp
 
 
 class Collectives:
@@ -45,7 +48,7 @@ class Collectives:
         return None
 
     @default_hook
-    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: "ReduceOp | str | None" = "mean") -> Any:
         """Combine a tensor over the ranks."""
         return tensor
 

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -27,6 +27,11 @@ from fulmen.utilities.exceptions import check_choice
 from fulmen.utilities.overrides import default_hook
 from fulmen.utilities.rank_zero import rank_zero_only, rank_zero_warn
 from fulmen.utilities.seed import reset_seed
+
+if TYPE_CHECKING:
+    from torch.distributed import ReduceOp
+
+    from fulmen.trainer.trainer import Trainer
 
 _SECONDS_TO_MEET = 30
 _REDUCTIONS = ("mean", "avg", "sum", "product", "min", "max", "band", "bor", "bxor")
@@ -129,7 +134,7 @@ class ParallelStrategy(Strategy):
             self.cluster_environment.set_world_size(self.num_nodes * self.num_processes)
         rank_zero_only.rank = self.global_rank
 
-    def setup(self, trainer: Any) -> None:
+    def setup(self, trainer: "Trainer") -> None:
         if self._control is None:  # a subclass has made the process group itself
             self._open_control()
         if self._control is not None and self._control.watchdog is None:
@@ -223,7 +228,7 @@ class ParallelStrategy(Strategy):
         return False not in decisions if all else True in decisions
 
     @default_hook
-    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: "ReduceOp | str | None" = "mean") -> Any:
         """Combine a tensor over the ranks, in place. `reduce_op` is a `ReduceOp` or its name; None sums.
 
         The mean of whole numbers does not fit in their tensor, so it is returned as a new one, of floats.

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -25,6 +25,11 @@ from fulmen.utilities.apply_func import move_data_to_device
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 from fulmen.utilities.overrides import default_hook
 from fulmen.utilities.seed import reset_seed
+
+if TYPE_CHECKING:
+    from torch.distributed import ReduceOp
+
+    from fulmen.trainer.trainer import Trainer
 
 
 class _GradientAverager:
@@ -138,7 +143,7 @@ class XLAStrategy(XLABase, ParallelStrategy):
         launched = self._device is not None
         return super().tensor_init_context(empty_init) if launched else self.precision.tensor_init_context()
 
-    def setup(self, trainer: Any) -> None:
+    def setup(self, trainer: "Trainer") -> None:
         if self.is_distributed:
             self._poll_flags(trainer)
         super().setup(trainer)
@@ -229,7 +234,7 @@ class XLAStrategy(XLABase, ParallelStrategy):
             backend.end_graph()
 
     @default_hook
-    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: "ReduceOp | str | None" = "mean") -> Any:
         """Sum or average a tensor over the replicas, in place. `reduce_op` is a `ReduceOp` or its name; None sums."""
         operation = "sum" if reduce_op is None else str(getattr(reduce_op, "name", reduce_op)).lower()
         check_choice("On XLA, reduce_op", operation, ("sum", "mean", "avg"), ValueError)
