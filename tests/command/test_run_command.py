@@ -93,7 +93,8 @@ def test_without_the_alias_nothing_is_shadowed():
     ("installed", "variable", "option", "version"),
     [
         ("1.8.6", None, [], "1.9.5"),
-        ("2.1.0", None, [], "2.6.6"),
+        ("2.1.0", None, [], "2.1.4"),
+        ("2.7.0", None, [], "2.6.6"),
         ("2.1.0", "1.9", [], "1.9.5"),
         ("1.8.6", "1.9", ["--dialect", "2"], "2.6.6"),
     ],

@@ -1,5 +1,6 @@
 """Programs for Lightning 1.0 to 1.8. Orders, counts and file names were seen by running 1.0.8 to 1.7.7."""
 
+import argparse
 import pathlib
 
 import pytest
@@ -149,3 +150,12 @@ def test_a_program_for_1_4_runs_from_its_command_line(script):
     process = script(source, "-m", "fulmen", "run", "--dialect", "1.4")
     output = process.communicate(timeout=200)[0]
     assert process.returncode == 0, output
+
+
+def test_a_removed_flag_can_be_typed_unless_the_program_has_such_an_option(dialect):
+    dialect("1.9")
+    parser = L.Trainer.add_argparse_args(argparse.ArgumentParser())
+    parser.add_argument("--weights_summary")
+    assert "checkpoint_callback" not in parser.parse_args([])
+    options = parser.parse_args(["--checkpoint_callback", "false", "--weights_summary=mine"])
+    assert L.Trainer.from_argparse_args(options, logger=False).checkpoint_callback is None

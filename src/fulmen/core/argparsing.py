@@ -9,6 +9,7 @@ import functools
 import inspect
 import os
 import re
+import sys
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -17,6 +18,7 @@ from typing import Any
 from fulmen.utilities.overrides import signature_of
 
 _TRUE, _FALSE = ("y", "yes", "t", "true", "on", "1"), ("n", "no", "f", "false", "off", "0")
+_removed_and_typed: set[str] = set()
 
 
 def str_to_bool_or_str(val: str) -> str | bool:
@@ -55,12 +57,12 @@ def _parameters(cls: type) -> list[inspect.Parameter]:
 
 def get_init_arguments_and_types(cls: type) -> list[tuple[str, tuple[Any, ...], Any]]:
     """Each constructor argument's name, the types that it allows, and its default."""
+    return [(it.name, _allowed(it.annotation), it.default) for it in _parameters(cls)]
 
-    def allowed(annotation: Any) -> tuple[Any, ...]:
-        union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
-        return typing.get_args(annotation) if union else (annotation,)
 
-    return [(it.name, allowed(it.annotation), it.default) for it in _parameters(cls)]
+def _allowed(annotation: Any) -> tuple[Any, ...]:
+    union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    return typing.get_args(annotation) if union else (annotation,)
 
 
 def _converter(name: str, allowed: tuple[Any, ...]) -> Callable[[str], Any]:
@@ -90,12 +92,37 @@ def add_argparse_args(cls: type, parent_parser: Any, *, use_argument_group: bool
         raise RuntimeError("`add_argparse_args` makes its own group. Pass the parser itself.")
     result = parent_parser if use_argument_group else argparse.ArgumentParser(parents=[parent_parser], add_help=False)
     target = result.add_argument_group(cls.__qualname__) if use_argument_group else result
-    for name, allowed, default in get_init_arguments_and_types(cls):
-        if any(kind in allowed for kind in (str, int, float, bool)):
-            options: dict[str, Any] = {"nargs": "?", "const": True} if bool in allowed else {}
-            options |= {"required": True} if default is inspect.Parameter.empty else {"default": default}
-            target.add_argument(f"--{name}", type=_converter(name, allowed), help=_help(cls, name), **options)
+    for parameter in _parameters(cls):
+        _add_option(target, cls, parameter)
+    if issubclass(cls, ArgparseMethods) and (removed := cls._removed_parameters()):
+        parse = functools.partial(_parse_with_removed, result, result.parse_known_args, cls, removed)
+        result.parse_known_args = parse  # type: ignore[method-assign]
     return result
+
+
+def _add_option(target: argparse._ActionsContainer, cls: type, parameter: inspect.Parameter) -> None:
+    name, allowed, default = parameter.name, _allowed(parameter.annotation), parameter.default
+    if any(kind in allowed for kind in (str, int, float, bool)):
+        options: dict[str, Any] = {"nargs": "?", "const": True} if bool in allowed else {}
+        options |= {"required": True} if default is inspect.Parameter.empty else {"default": default}
+        target.add_argument(f"--{name}", type=_converter(name, allowed), help=_help(cls, name), **options)
+
+
+def _parse_with_removed(
+    parser: argparse.ArgumentParser,
+    parse: Callable[..., object],
+    cls: type,
+    removed: list[inspect.Parameter],
+    args: list[str] | None = None,
+    namespace: argparse.Namespace | None = None,
+) -> object:
+    """A removed flag becomes an option only once it is typed, since a later program may have an option of its name."""
+    typed = {word.partition("=")[0] for word in (sys.argv[1:] if args is None else args)}
+    for parameter in (it for it in removed if f"--{it.name}" in typed):
+        with contextlib.suppress(argparse.ArgumentError):  # the program has one
+            _add_option(parser, cls, parameter)
+            _removed_and_typed.add(parameter.name)
+    return parse(args, namespace)
 
 
 def parse_argparser(cls: type, arg_parser: argparse.ArgumentParser | argparse.Namespace) -> argparse.Namespace:
@@ -111,7 +138,9 @@ def from_argparse_args(cls: type, args: argparse.ArgumentParser | argparse.Names
     """An instance built from the options that its constructor knows, with `kwargs` on top."""
     parse = getattr(cls, "parse_argparser", functools.partial(parse_argparser, cls))
     options = vars(parse(args) if isinstance(args, argparse.ArgumentParser) else args)
-    return cls(**{it.name: options[it.name] for it in _parameters(cls) if it.name in options} | kwargs)
+    removed = cls._removed_parameters() if issubclass(cls, ArgparseMethods) else []
+    known = [*_parameters(cls), *(it for it in removed if it.name in _removed_and_typed)]
+    return cls(**{it.name: options[it.name] for it in known if it.name in options} | kwargs)
 
 
 def parse_env_variables(cls: type, template: str = "PL_%(cls_name)s_%(cls_argument)s") -> argparse.Namespace:
@@ -148,6 +177,11 @@ class ArgparseMethods:
     def get_init_arguments_and_types(cls) -> list[tuple[str, tuple[Any, ...], Any]]:
         """Each argument's name, types and default."""
         return get_init_arguments_and_types(cls)
+
+    @classmethod
+    def _removed_parameters(cls) -> list[inspect.Parameter]:
+        """Those of earlier releases that the constructor still takes, and that its signature does not show."""
+        return []
 
     @classmethod
     def _command_line_parameters(cls, own: Mapping[str, inspect.Parameter]) -> Mapping[str, inspect.Parameter]:

@@ -93,10 +93,10 @@ def _constructor(
 
 
 SIGNATURE = inspect.signature(_constructor, eval_str=True)
+_KEYWORD = inspect.Parameter.KEYWORD_ONLY
+OLDER = [inspect.Parameter(name, _KEYWORD, default=it[1], annotation=it[0]) for name, it in table.FLAGS.items()]
 if current_dialect().older_release:  # `add_argparse_args` and `from_argparse_args` go by the signature
-    _KEYWORD = inspect.Parameter.KEYWORD_ONLY
-    _OLDER = [inspect.Parameter(name, _KEYWORD, default=it[1], annotation=it[0]) for name, it in table.FLAGS.items()]
-    SIGNATURE = SIGNATURE.replace(parameters=[*SIGNATURE.parameters.values(), *_OLDER])
+    SIGNATURE = SIGNATURE.replace(parameters=[*SIGNATURE.parameters.values(), *OLDER])
     give_bases_removed_hooks()
 DEFAULTS = {name: parameter.default for name, parameter in list(SIGNATURE.parameters.items())[1:]}
 

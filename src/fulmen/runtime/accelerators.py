@@ -3,13 +3,16 @@
 import contextlib
 import os
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fulmen.runtime.registry import Registry
 from fulmen.utilities.exceptions import BadValueError, MisconfigurationException
 from fulmen.utilities.imports import require
+
+if TYPE_CHECKING:
+    from fulmen.trainer.trainer import Trainer
 
 
 class Accelerator(ABC):
@@ -23,7 +26,7 @@ class Accelerator(ABC):
     def setup_device(self, device: torch.device) -> None:  # noqa: B027
         """Make `device` the current one in this process."""
 
-    def setup(self, trainer: Any) -> None:  # noqa: B027
+    def setup(self, trainer: "Trainer") -> None:  # noqa: B027
         """Prepare for a Trainer's run."""
 
     def teardown(self) -> None:  # noqa: B027

@@ -1,7 +1,9 @@
 """The Trainer's members that exist only for compatibility. Each imports its code when it is first used."""
 
+from inspect import Parameter
 from typing import Any
 
+from fulmen.dialect import current_dialect
 from fulmen.names.members import Lent
 
 CONNECTORS = tuple(f"_{it}_connector" for it in ("accelerator", "callback", "checkpoint", "data", "logger"))
@@ -64,6 +66,12 @@ class OlderMembers:
     training_type_plugin, use_ddp, use_dp, use_amp, lr_schedulers, get_model = (_Older() for _ in range(6))
     running_sanity_check, progress_bar_dict, batch_idx, total_batch_idx = (_Older() for _ in range(4))
     weights_save_path, terminate_on_nan, slurm_job_id = (_Older() for _ in range(3))
+
+    @classmethod
+    def _removed_parameters(cls) -> list[Parameter]:
+        from fulmen.legacy.flags import OLDER
+
+        return OLDER if current_dialect().name == "1.9" else []
 
 
 class _Private(_Of19):
