@@ -311,3 +311,11 @@ def test_a_data_module_that_has_moved_on_to_the_next_epoch_is_not_asked_for_the_
         return [it.tolist() for it in model.parameters()]
 
     assert weights() == weights(f"saved/step={step}.ckpt")
+
+
+def test_a_random_example_is_drawn_as_often_as_by_lightning():
+    """mlcolvar's modules draw one at each read, and the batches that follow depend on that. Lightning reads thrice."""
+    reads = []
+    example = property(lambda self: reads.append(1) or torch.ones(1, 3))
+    fitted(module(example_input_array=example), enable_model_summary=True)
+    assert len(reads) == 3

@@ -84,7 +84,6 @@ class ModelSummary:
             raise ValueError(f"`max_depth` must be -1 (all levels), 0 or a positive integer, not {max_depth!r}.")
         self._model, self._max_depth = model, max_depth
         self._flops: dict[str, dict[Any, int]] = {}
-        self._has_example = getattr(model, "example_input_array", None) is not None
         self._layer_summary = self.summarize()
         if any(map(nn.parameter.is_lazy, model.parameters())):
             rank_zero_warn("The summary leaves out lazy parameters. Set `example_input_array` to have them counted.")
@@ -138,10 +137,14 @@ class ModelSummary:
         """Each layer's operations on the example input, by operator."""
         return {name: self._flops.get(f"{type(self._model).__name__}.{name}", {}) for name in self._layer_summary}
 
+    def _has_example(self) -> bool:
+        """Asked each time, as by Lightning. A module may draw a random example, which then moves the generator."""
+        return getattr(self._model, "example_input_array", None) is not None
+
     def summarize(self) -> dict[str, LayerSummary]:
         """Describe each layer, running the example input through the model if there is one."""
         layers = {name: LayerSummary(module) for name, module in self.named_modules}
-        if self._has_example:
+        if self._has_example():
             with contextlib.ExitStack() as cleanup:
                 for layer in layers.values():
                     layer._register_hook()
@@ -178,7 +181,7 @@ class ModelSummary:
             "Mode": ["train" if training else "eval" for training in self.training_modes],
             "FLOPs": [get_human_readable_count(sum(counts.values())) for counts in self.flop_counts.values()],
         }
-        if self._has_example:
+        if self._has_example():
             columns |= {"In sizes": list(map(str, self.in_sizes)), "Out sizes": list(map(str, self.out_sizes))}
         if (leftover := self.total_parameters - self.total_layer_params) > 0:
             row = {" ": " ", "Name": LEFTOVER_PARAMS_NAME, "Params": get_human_readable_count(leftover)}
