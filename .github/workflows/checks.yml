@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [demo, lint, docs, test, test-cuda, test-peers, test-integrations, test-large-quick, test-xla]
+        target: [demo, lint, docs, test, test-cuda, test-peers, test-integrations, test-large-quick, test-browser, test-xla]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
