@@ -185,7 +185,9 @@ def test_a_plateau_scheduler_ahead_of_validation_names_the_cause():
         fitted(model, loader(), loader(), check_val_every_n_epoch=2)
 
 
-@pytest.mark.parametrize("hook", ["on_train_start", "on_train_batch_end", "on_validation_end", "on_train_epoch_end"])
+@pytest.mark.parametrize(
+    "hook", ["on_train_start", "on_train_batch_end", "on_validation_end", "on_train_epoch_end", "on_train_end"]
+)
 def test_a_fit_goes_on_after_a_test_within_it(hook):
     def training_step(self, batch, batch_idx):
         assert self.training

@@ -138,8 +138,8 @@ class Adapted:
                 raise ValueError("the checkpoint holds no `transformers` base, and names none. Give one as --base.")
             self._write_adapters(scratch, write, base, is_own)
             name = self.entry["class"] or transformers.AutoConfig.from_pretrained(base).architectures[0]
-            kind = getattr(transformers, name, None)
-            if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+            kind: Any = getattr(transformers, name, None)
+            if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
                 raise ValueError(f"`transformers` has no model {name!r} to merge into. Leave out --merge.")
             model = peft.PeftModel.from_pretrained(kind.from_pretrained(base, dtype="auto"), scratch, self.active)
             self._check_base(model, base)

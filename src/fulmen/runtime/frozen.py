@@ -23,6 +23,8 @@ def _fingerprint(tensor: Any, dtype: torch.dtype) -> dict[str, Any]:
     tensor = tensor.detach()
     if is_dtensor(tensor):
         tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()
+    if tensor.device.type == "xla":  # each shape's chunks would be compiled
+        tensor = tensor.cpu()
     checksum = 0
     for chunk in tensor.as_subclass(Tensor).reshape(-1).split(_CHUNK):
         checksum = zlib.crc32(chunk.to("cpu", dtype).contiguous().view(torch.uint8).numpy(), checksum)

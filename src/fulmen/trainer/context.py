@@ -86,7 +86,7 @@ class Options:
 class RunContext:
     """The parts of a Trainer that all loops share."""
 
-    stage: Callable[[], Any]  # while it runs: what `Trainer._run_stage` does
+    stage: Any = None  # while it runs: what `Trainer._run_stage` does
     run: Any = None  # the `CurrentRun` of the latest fit
     diverged = False  # whether the latest fit has ended because its weights hold NaN
     sized_by_steps = False  # whether the module has asked for the fit's number of steps while it was being set up

@@ -194,11 +194,11 @@ def run(trainer: Trainer, request: Request) -> Any:
 
 def _run_stage(trainer: Trainer, context: RunContext, stage: Callable[[], Any]) -> Any:
     """Go through the Trainer's method, which a subclass may have wrapped."""
-    context.stage = stage
+    outer, context.stage = context.stage, stage  # `on_train_end` may start a test
     try:
         return trainer._run_stage()
     finally:
-        del context.stage
+        context.stage = outer
 
 
 def _train(trainer: Trainer, context: RunContext, signals: Any) -> None:
@@ -273,7 +273,8 @@ def _set_up(
         if checkpoint is not None:
             request.origin = weights_origin.WeightsOrigin.of_checkpoint(checkpoint, context.ckpt_path)
             locate.follow_move(trainer, checkpoint)
-            restoring.restore_modules(trainer, checkpoint, request.parts)
+            with locate.naming_the_way_out(identity, choice):
+                restoring.restore_modules(trainer, checkpoint, request.parts)
         return checkpoint
 
     identity.processes = trainer.world_size

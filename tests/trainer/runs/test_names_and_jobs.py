@@ -63,6 +63,17 @@ def test_a_name_finds_its_run_whatever_has_changed_and_shows_in_the_list(monkeyp
     assert {it["name"]: it["step"] for it in json.loads(capsys.readouterr().out)} == {"one": 12, "two": 9}
 
 
+def test_a_name_that_is_used_for_another_model_says_what_to_do():
+    def wider():
+        model = Model()
+        model.more = torch.nn.Linear(1, 1)
+        return model
+
+    first_step(5, run_name="baseline")
+    with pytest.raises(RuntimeError, match=r"'baseline' has weights of other shapes.*another name"):
+        first_step(model=wider, run_name="baseline")
+
+
 def test_an_empty_name_is_refused():
     with pytest.raises(ValueError, match="run_name=' '"):
         L.Trainer(run_name=" ")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fulmen.runtime.ranks import shutdown
@@ -269,6 +270,20 @@ def load(trainer: Trainer, ckpt_path: Any, weights_only: bool | None, identity: 
     if damage:
         raise damage[0]
     return None, None, choice if choice.doubt else Choice()
+
+
+@contextlib.contextmanager
+def naming_the_way_out(identity: Identity, choice: Choice) -> Iterator[None]:
+    """Around loading the weights. A name finds its run whatever has changed, and a hook may still adapt them."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not identity.name or choice.run is None or choice.run.identity().shapes == identity.shapes:
+            raise
+        raise RuntimeError(
+            f"The run named {identity.name!r} has weights of other shapes. To train this module afresh, give it"
+            f" another name. {error}"
+        ) from None
 
 
 def is_outrun(identity: Identity, checkpoint: dict[str, Any] | None, choice: Choice) -> bool:
