@@ -137,14 +137,14 @@ def test_loaders_are_wrapped_once_and_hide_no_error():
     assert fulmen.Fabric("tpu", "xla", devices=1).launch(check) == 4
 
 
-def test_streams_without_a_length_end_with_the_shortest():
+def test_streams_without_a_length_end_with_the_longest():
     class Streaming(Tied):
         def train_dataloader(self):
             return (batch for batch in list(loader())[self.global_rank :])
 
     trainer = quiet_trainer(**hardware("2 threads")[0], max_epochs=1, limit_val_batches=0)
     trainer.fit(Streaming())
-    assert trainer.global_step == 3
+    assert trainer.global_step == 4
 
 
 def test_metric_objects_count_every_replica():

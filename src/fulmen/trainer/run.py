@@ -159,6 +159,7 @@ def run(trainer: Trainer, request: Request) -> Any:
                 changes.check(checkpoint, request.parts)
                 restoring.restore_training(trainer, checkpoint, request.parts)
                 changed = changes.apply(checkpoint, request.parts)
+                locate.refuse_idle_change(request.identity, checkpoint, changed)
             del checkpoint
             if not trainer.dialect.always_zero_grad_for_validation:
                 trainer.lightning_module.zero_grad()

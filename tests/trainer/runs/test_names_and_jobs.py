@@ -57,7 +57,7 @@ def test_a_name_finds_its_run_whatever_has_changed_and_shows_in_the_list(monkeyp
     assert (first_step(5, run_name="one"), first_step(9, run_name="two")) == (0, 0)
     monkeypatch.setenv("FULMEN_RUN_NAME", "one")
     assert first_step(model=lambda: Model(0.5, source="novels"), seed=3) == 4
-    assert first_step() is None  # it has finished, and is not trained again
+    assert first_step(model=lambda: Model(0.5)) is None  # it has finished, and is not trained again
     capsys.readouterr()
     runs.main(["--json"])
     assert {it["name"]: it["step"] for it in json.loads(capsys.readouterr().out)} == {"one": 12, "two": 9}
@@ -72,6 +72,28 @@ def test_a_name_that_is_used_for_another_model_says_what_to_do():
     first_step(5, run_name="baseline")
     with pytest.raises(RuntimeError, match=r"'baseline' has weights of other shapes.*another name"):
         first_step(model=wider, run_name="baseline")
+
+
+class Rated(Model):
+    rate = 0.1
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.rate)
+
+
+def test_a_finished_run_does_not_pass_for_one_with_another_rate(monkeypatch):
+    first_step(model=Rated, run_name="baseline", max_epochs=1)
+    monkeypatch.setattr(Rated, "rate", 0.5)
+    with pytest.raises(RuntimeError, match=r"has finished, so nothing would be trained .* lr from 0\.1 to 0\.5"):
+        first_step(model=Rated, run_name="baseline", max_epochs=1)
+    assert first_step(model=Rated, run_name="baseline", max_epochs=2) == 4
+
+
+def test_a_trainer_without_a_logger_evaluates_a_run_that_had_the_default_one():
+    trained, fresh = Model(), Model()
+    L.Trainer(max_epochs=1, **QUIET).fit(trained, loader())
+    L.Trainer(logger=False, **QUIET).test(fresh, loader(), ckpt_path="best")
+    assert weights(fresh) == weights(trained)
 
 
 def test_an_empty_name_is_refused():

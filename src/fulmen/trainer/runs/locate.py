@@ -48,6 +48,11 @@ class Choice:
 def best_path(trainer: Trainer) -> str:
     callback = trainer.checkpoint_callback
     if path := getattr(callback, "best_model_path", ""):
+        if getattr(callback, "monitor", "") is None and (stopper := trainer.early_stopping_callback) is not None:
+            rank_zero_warn(
+                f"No checkpoint is ranked, so the newest stands for the best. To keep the one with the best"
+                f" {stopper.monitor!r}, add `ModelCheckpoint(monitor={stopper.monitor!r})`."
+            )
         return path
     why = (
         "checkpointing is off"
@@ -284,6 +289,20 @@ def naming_the_way_out(identity: Identity, choice: Choice) -> Iterator[None]:
             f"The run named {identity.name!r} has weights of other shapes. To train this module afresh, give it"
             f" another name. {error}"
         ) from None
+
+
+def refuse_idle_change(identity: Identity, checkpoint: dict[str, Any], changed: list[str]) -> None:
+    """A name finds its run with any settings. If that run is over, the old weights would pass for the new ones'."""
+    stamp = stamps.stamp_in(checkpoint)
+    if not (changed and identity.name and identity.asks_for_last and stamp and stamp["is_at_limit"]):
+        return
+    theirs = Identity.from_stored(stamp["identity"])
+    is_as_before = (theirs.limits, theirs.processes) == (identity.limits, identity.processes)
+    if is_as_before and not rule.is_later_start(identity, theirs):
+        raise RuntimeError(
+            f"The run named {identity.name!r} has finished, so nothing would be trained with this change:"
+            f" {', '.join(changed)}. Give the run another name to start afresh, or higher limits to go on."
+        )
 
 
 def is_outrun(identity: Identity, checkpoint: dict[str, Any] | None, choice: Choice) -> bool:

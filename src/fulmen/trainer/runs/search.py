@@ -55,8 +55,15 @@ class Found:
 
 def _homes(trainer: Trainer) -> list[str]:
     home, root = home_folder(trainer), whole_path(trainer.default_root_dir)
-    versions = files.listdir(os.path.dirname(home)) if home != root else []
-    return list(dict.fromkeys([home, root, *(os.path.join(os.path.dirname(home), name) for name in versions)]))
+    above = os.path.dirname(home) if home != root else ""
+    if _evaluates_unlogged(trainer):  # the fit may still have had the default logger
+        above = os.path.join(root, "lightning_logs")
+    versions = files.listdir(above) if above else []
+    return list(dict.fromkeys([home, root, *(os.path.join(above, name) for name in versions)]))
+
+
+def _evaluates_unlogged(trainer: Trainer) -> bool:
+    return not trainer.loggers and trainer.state.fn != "fit"
 
 
 def records_near(trainer: Trainer) -> list[RunRecord]:
@@ -97,7 +104,8 @@ class Search:
 
     def _gather(self) -> None:
         records, job = records_near(self.trainer), jobs.job()
-        moves = bool(self.trainer.loggers and self.savers) and self.savers[0].folder_is_derived
+        has_versions = bool(self.trainer.loggers) or _evaluates_unlogged(self.trainer)
+        moves = has_versions and bool(self.savers) and self.savers[0].folder_is_derived
         for record in sorted(records, key=lambda it: (self._is_here(it), it.updated)):
             is_derived = any(os.path.dirname(folder) == record.home for folder in record.folders)
             if self._is_here(record) or (moves and is_derived) or (job and record.identity.get("job") == job):
