@@ -1,7 +1,7 @@
 """Training time in fulmen, Lightning, Accelerate and Ignite, as a ratio to a hand-written loop.
 
 All run in one process, on one thread, in turns, and must end on the hand-written loop's weights. A time is a whole
-run's, with set-up and teardown. A figure is the median ratio over the rounds, followed by the lowest and the highest.
+run's, with set-up and teardown. A figure is the median ratio over the rounds, followed by the quartiles.
 """
 
 import argparse
@@ -61,6 +61,10 @@ def measure(work, device, rounds):
     return base, {name: [a / b for a, b in zip(times, base, strict=True)] for name, times in seconds.items()}
 
 
+def quartiles(values):
+    return statistics.quantiles(values, method="inclusive") if len(values) > 1 else values * 3
+
+
 def print_table(results, step_times):
     def row(label, cells):
         print(f"| {label:<24} | " + " | ".join(f"{cell:<20}" for cell in cells) + " |")
@@ -69,8 +73,8 @@ def print_table(results, step_times):
     row("---", ["---"] * len(results))
     row("By hand, a step", [f"{1000 * seconds:.2f} ms" for seconds in step_times])
     for name in CONTENDERS:
-        columns = [ratios[name] for ratios in results.values()]
-        row(name, [f"{statistics.median(it):.2f} ({min(it):.2f} to {max(it):.2f})" for it in columns])
+        columns = [quartiles(ratios[name]) for ratios in results.values()]
+        row(name, [f"{middle:.2f} ({low:.2f} to {high:.2f})" for low, middle, high in columns])
 
 
 def draw_chart(results, path):
@@ -80,7 +84,7 @@ def draw_chart(results, path):
     panels = figure.subplots(1, len(results), sharex=True, sharey=True)
     colours = ["#1f6feb" if name.startswith("fulmen") else "#9aa4af" for name in CONTENDERS]
     for panel, (title, ratios) in zip(panels, results.items(), strict=True):
-        middle, low, high = (torch.tensor([*map(of, ratios.values())]) for of in (statistics.median, min, max))
+        low, middle, high = torch.tensor([quartiles(it) for it in ratios.values()]).T
         bars = panel.barh(list(ratios), middle, xerr=torch.stack([middle - low, high - middle]), color=colours)
         panel.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
         panel.axvline(1, color="black", linewidth=0.8, linestyle=":")

@@ -8,12 +8,11 @@ import argparse
 import dataclasses
 import functools
 import logging
-import statistics
 import warnings
 
 import lightning.pytorch
 import torch
-from compare import timed
+from compare import quartiles, timed
 from torch.nn.functional import cross_entropy
 from workloads import small_mlp
 
@@ -123,7 +122,7 @@ def main():
     print("| |", " | ".join(RECIPES), "|\n" + "|---" * (len(RECIPES) + 1) + "|")
     for name, package in (("fulmen", fulmen), ("Lightning", lightning.pytorch)):
         columns = [ratios(package, it, validation, work, options.device, options.rounds) for it in RECIPES.values()]
-        cells = [f"{statistics.median(it):.2f} ({min(it):.2f} to {max(it):.2f})" for it in columns]
+        cells = [f"{middle:.2f} ({low:.2f} to {high:.2f})" for low, middle, high in map(quartiles, columns)]
         print(f"| {name} |", " | ".join(cells), "|", flush=True)
 
 
