@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from fulmen.trainer.trainer import Trainer
     from fulmen.utilities.seed import seed_everything
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Callback",
     "Fabric",
