@@ -214,7 +214,7 @@ def test_a_trainer_that_overrides_saving_with_lightnings_signature_still_leaves_
     model.net[0].requires_grad_(False)
     Own(max_epochs=1, logger=False, callbacks=[saver], enable_progress_bar=False).fit(model, loader())
     assert sorted(torch.load(saver.best_model_path)["state_dict"]) == ["net.2.bias", "net.2.weight"]
-    hints = typing.get_type_hints(L.Trainer.save_checkpoint)
+    hints = inspect.get_annotations(L.Trainer.save_checkpoint, eval_str=True)
     assert (hints["filepath"], hints["weights_only"]) == (str | pathlib.Path, bool)
 
 

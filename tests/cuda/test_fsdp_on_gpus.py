@@ -71,8 +71,8 @@ def test_loss_scaling_gives_plain_pytorchs_weights(on_ranks, devices, offload, c
         simcuda = sys.modules.get("simcuda")
         weights = fitted(Mixture(), devices=devices, strategy=strategy, plugins=plugin, gradient_clip_val=clip)
         # FSDP itself sends each of the five sharded gradients to the host without blocking, and then waits for them.
-        # The one other such copy is the watch for NaN, which is read only after its event.
-        assert simcuda is None or simcuda.late_copies() == 4 * 5 * offload + 1
+        # The watch for NaN makes two more such copies, at the start and the end, and reads each after its event.
+        assert simcuda is None or simcuda.late_copies() == 4 * 5 * offload + 2
         return weights
 
     assert_same(on_ranks(run, devices)[0], by_hand(Mixture(), clip, torch.float16, 2.0**10), tolerance=5e-3)

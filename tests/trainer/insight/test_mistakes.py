@@ -37,7 +37,7 @@ SLIPS = {
     "`training_step` returned None": lambda: fitted(module(training_step=lambda *_: None)),
     "eval mode": lambda: fitted(Small().eval()),
     "log_every_n_steps=50": lambda: fitted(Small(), logger=Rows()),
-    "is empty.*drop_last": lambda: quiet().test(module(test_step=print), loader(size=11, drop_last=True)),
+    "is empty.*drop_last": lambda: quiet().test(module(test_step=lambda *_: None), loader(size=11, drop_last=True)),
     "`predict_step` returned None": lambda: quiet().predict(module(predict_step=lambda *_: None), loader()),
     r"\d% of the training time.*num_workers": lambda: fitted(Small(), loader(40, collate_fn=slowly)),
     None: lambda: fitted(frozen_in_eval_mode(), logger=Rows(), log_every_n_steps=5),

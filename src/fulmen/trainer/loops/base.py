@@ -106,7 +106,7 @@ def built_like(old: Any, new: Any) -> Any:
         raise BadTypeError(
             f"{new.__name__} must take the arguments of {type(old).__name__}, {names}. Or pass an instance."
         )
-    return new(**{name: getattr(old, name) for name in names})
+    return new(**{name: getattr(old, name) for name in names if hasattr(old, name)})
 
 
 class BatchLoop:
