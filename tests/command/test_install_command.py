@@ -1,5 +1,6 @@
 """`fulmen install`, in an environment of its own and with no index."""
 
+import importlib.metadata
 import os
 import pathlib
 import subprocess
@@ -35,7 +36,8 @@ def wheel(name, version, *requirements):
 def test_a_package_gets_fulmen_for_the_lightning_that_it_pins(tmp_path):
     venv.create("env", symlinks=True)
     site = pathlib.Path(sysconfig.get_path("purelib", vars={"base": tmp_path / "env"}))
-    (site / "pip").symlink_to(pathlib.Path(pytest.importorskip("pip").__file__).parent)
+    # Importing pip here would break every later import of setuptools in this process.
+    (site / "pip").symlink_to(importlib.metadata.distribution("pip").locate_file("pip"))
     (site / "fulmen").symlink_to(pathlib.Path(fulmen.__file__).parent)
     os.mkdir("wheels")
     for name in ("fsspec", "lightning-utilities", "packaging", "torchmetrics", "typing-extensions"):
