@@ -29,8 +29,9 @@ def check_spelling(context: RunContext, owners: list[Any]) -> None:
     for owner in owners:
         base = next((it for it in (LightningModule, LightningDataModule, Callback) if isinstance(owner, it)), None)
         classes = [it for it in type(owner).__mro__ if base is not None and it not in base.__mro__]
-        classes = [it for it in classes if not it.__module__.startswith("fulmen.")]
-        own = {name for it in classes for name, value in vars(it).items() if inspect.isfunction(value)}
+        methods = [(name, value) for it in classes for name, value in vars(it).items() if inspect.isfunction(value)]
+        # By the function's module, since under the alias our classes bear Lightning's.
+        own = {name for name, method in methods if not str(method.__module__).startswith("fulmen.")}
         own = {name for name in own if not name.startswith("_") and not hasattr(base, name)}
         hooks = {_spelt_alike(name): name for name in dir(base) if _HOOK.fullmatch(name)} if own else {}
         for name in sorted(own):

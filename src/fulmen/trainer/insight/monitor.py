@@ -156,6 +156,9 @@ class Monitor:
         """The device is asked and not waited for. Its answer is read by `read_verdicts` once it has arrived."""
         usable = [(step, it) for step, it in losses if type(it) is Tensor and not it.ndim and it.device == device]
         weights = [] if self.context.options.guards_updates else list(self.context.hooks.module.parameters())
+        if device.type == "cpu" and self._is_plainly_well([it for _, it in usable], weights):
+            self._first_bad_loss = None
+            return
         weights = [it for it in weights if it.requires_grad and not torch.nn.parameter.is_lazy(it)]
         # A weight may be infinite on purpose, as a forbidden transition in a CRF is.
         values = torch.stack([it for _, it in usable] + [largest(weights, device).clamp(max=1)])
@@ -170,6 +173,17 @@ class Monitor:
             arrival = torch.cuda.current_stream(device).record_event()
         self.awaited.append(([step for step, _ in usable + losses[-1:]], is_bad, arrival, may_end_fit))
         self.read_verdicts()
+
+    def _is_plainly_well(self, losses: list[Tensor], weights: list[Any]) -> bool:
+        """A quicker answer for the usual case, on a device whose numbers can be read without waiting."""
+        if not losses or self._above_limit[1] or not (self._has_limit or self._loss_limit is None):
+            return False
+        trained = [it for it in weights if it.requires_grad]
+        if not trained or not all(type(it) is torch.nn.Parameter and it.is_cpu and not it.is_sparse for it in trained):
+            return False
+        zero_or_nan = torch.stack([it.data.sum() for it in trained]).sum().abs() * 0
+        worst = torch.stack([*losses, zero_or_nan]).abs().max()
+        return bool((worst < (math.inf if self._loss_limit is None else self._loss_limit)).numpy())
 
     def read_verdicts(self, wait: bool = False) -> None:
         while self.awaited:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
 import math
 import os
@@ -88,7 +87,7 @@ class CurrentRun:
         record.attempts.append(process | start | provenance.describe(trainer))
         self._checkout = provenance.Checkout()
         run_notes.remove_pulses(record)
-        record.identity, record.status, record.error = dataclasses.asdict(self.identity), run_records.RUNNING, ""
+        record.identity, record.status, record.error = dict(vars(self.identity)), run_records.RUNNING, ""
         self._write(trainer)
         threading.Thread(target=self._beat, args=(trainer, self._over), name="fulmen-record", daemon=True).start()
 
@@ -123,7 +122,7 @@ class CurrentRun:
         last_epoch = trainer.current_epoch + trainer.is_last_batch >= (trainer.max_epochs or 0) > 0
         stamp = {
             "id": self.record.id,
-            "identity": dataclasses.asdict(self.identity),
+            "identity": dict(vars(self.identity)),
             "order": [self.attempt, self.saves],
             "full": is_full,
             "finite": has_finite_weights(trainer.lightning_module),

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import inspect
 import os
 import secrets
 import sys
@@ -193,8 +193,8 @@ def arguments_of(owner: object) -> dict[str, Any]:
     """The arguments of its constructors that an object keeps under their own names, or after an underscore."""
     kept, names = getattr(owner, "__dict__", {}), []
     for kind in type(owner).__mro__:
-        with contextlib.suppress(KeyError, TypeError, ValueError):  # it has none of its own, or one written in C
-            names += list(signature_of(kind.__dict__["__init__"]).parameters)[1:]
+        if inspect.isfunction(constructor := vars(kind).get("__init__")):
+            names += list(signature_of(constructor).parameters)[1:]
     return {name: plain(kept[key], 1) for name in names for key in (f"_{name}", name) if key in kept}
 
 
