@@ -3,14 +3,18 @@
 Each gives way to torch's as soon as a library has patched that, or a profiler or a hook needs it.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Iterator
+from logging import DEBUG
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import profiler
+from torch.autograd import Variable, graph, profiler
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
+from torch.overrides import has_torch_function_unary
 
 
 def _if_unpatched(function: Any) -> Any:
@@ -21,22 +25,63 @@ def _if_unpatched(function: Any) -> Any:
 # Gradients
 
 _STOCK_BACKWARD = (_if_unpatched(Tensor.backward), _if_unpatched(torch.autograd.backward))
+_STOCK_RUN = _if_unpatched(torch.autograd._engine_run_backward)
+
+
+@functools.lru_cache(maxsize=64)
+def _constant(number: float) -> Tensor:
+    """On the CPU, torch would make a tensor of a Python number and cast that, in each operation."""
+    with torch.inference_mode(False):
+        return torch.tensor(number, dtype=torch.float32, device="cpu")
 
 
 def backward(loss: Tensor) -> None:
     """`loss.backward()`. For a plain scalar, it leaves out the layers that only sort out the possible arguments."""
     if (
         type(loss) is not Tensor
-        or torch.compiler.is_dynamo_compiling()
+        or is_dynamo_compiling()
         or (Tensor.backward, torch.autograd.backward) != _STOCK_BACKWARD
-        or torch.overrides.has_torch_function_unary(loss)
+        or has_torch_function_unary(loss)
         or loss.ndim
         or not (loss.requires_grad and loss.dtype.is_floating_point)
     ):
         loss.backward()
         return
     run: Any = torch.autograd._engine_run_backward
+    # Torch's last layer logs the graph if asked to, and hands Python's context variables to the devices' threads.
+    if loss.is_cpu and run is _STOCK_RUN and not (torch.cuda.is_initialized() or graph.log.isEnabledFor(DEBUG)):
+        run = Variable._execution_engine.run_backward
     run((loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
+def divide(loss: Tensor, count: int) -> Tensor:
+    """`loss / count`."""
+    is_plain = type(loss) is Tensor and loss.dtype is torch.float32 and loss.is_cpu
+    return loss / (_constant(count) if is_plain and not is_dynamo_compiling() else count)
+
+
+_STOCK_CLIP = _if_unpatched(torch.nn.utils.clip_grad_norm_)
+
+
+def clip_norm(parameters: list[Tensor], max_norm: float, norm_type: float) -> Tensor:
+    """`clip_grad_norm_`, with the same arithmetic. Float32 gradients on the CPU need no sorting by device and dtype."""
+    gradients = [gradient for it in parameters if (gradient := it.grad) is not None]
+    if (
+        not gradients
+        or is_dynamo_compiling()
+        or torch.nn.utils.clip_grad_norm_ is not _STOCK_CLIP
+        or not all(map(_is_plain_gradient, gradients))
+    ):
+        return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients, norm_type)), norm_type)
+    factor = (norm + _constant(1e-6)).reciprocal_().mul_(_constant(max_norm)).clamp_(max=1.0)
+    torch._foreach_mul_(gradients, factor)
+    return norm
+
+
+def _is_plain_gradient(it: Tensor) -> bool:
+    is_dense = type(it) is Tensor and it.layout is torch.strided
+    return is_dense and it.is_cpu and it.dtype is torch.float32 and not it.requires_grad
 
 
 # Optimizers
@@ -81,7 +126,14 @@ def step_with(optimizer: Any, closure: Callable[[], Any]) -> Any:
     if step not in _STEPS_THAT_BEGIN_WITH_THE_CLOSURE or not torch.is_grad_enabled():
         return step(optimizer, closure=closure)
     loss = closure()  # out here, the gradient mode need not be switched off, on and off again around it
-    step(optimizer)
+    if optimizer.defaults["differentiable"] or is_dynamo_compiling() or not torch.is_grad_enabled():
+        step(optimizer)
+        return loss
+    torch._C._set_grad_enabled(False)  # all that torch's inner wrapper does when nothing is being compiled
+    try:
+        step.__wrapped__(optimizer)
+    finally:
+        torch._C._set_grad_enabled(True)
     return loss
 
 

@@ -41,7 +41,8 @@ class Feed:
     def sample_counter(self) -> Callable[[], int | None] | None:
         """What tells the samples in the latest batch, where a collate function of the user's may have hidden that."""
         loader = self.combined.flattened[0]
-        if self._single and isinstance(loader, DataLoader) and loader.collate_fn is not default_collate:
+        is_batched = self._single and isinstance(loader, DataLoader) and loader.batch_sampler is not None
+        if is_batched and loader.collate_fn is not default_collate:
             return lambda: planned_samples(loader, self.fetched - 1)
         return None
 

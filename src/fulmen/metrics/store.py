@@ -108,11 +108,11 @@ class Entry:
         """What identifies the entry, on any rank."""
         return self.hook, self.name + self.suffix, self.field
 
-    def widen(self, to_float: bool = False) -> None:
-        """Go on in float64, on the devices that have it. On the CPU, a Python float is that too, and adds quicker."""
+    def widen(self) -> None:
+        """Go on in float64, on the devices that have it."""
         total = self.total
         if type(total) is Tensor and total.dtype is torch.float32 and total.device.type not in ("mps", "xla"):
-            self.total, self.is_widened = total.item() if to_float and total.is_cpu else total.double(), True
+            self.total, self.is_widened = total.double(), True
 
     def tensor(self, value: Any) -> Any:
         return torch.tensor(value, dtype=self.dtype, device="cpu") if isinstance(value, (int, float)) else value
@@ -232,7 +232,7 @@ class MetricStore:
         if self.adds_widely and type(value) is Tensor and value.dtype is torch.float32 and value.device.type != "mps":
             value, entry.is_widened = value.double(), True
         elif entry.terms == _MOST_NARROW_TERMS:
-            entry.widen(options.reduce_fx == "mean" and not options.enable_graph and type(entry.weight) is int)
+            entry.widen()
         entry.result, entry.terms, total = None, entry.terms + 1, entry.total
         if options.reduce_fx != "mean":
             entry.total = value * 1 if total is None else combine(options.reduce_fx, total, value)
@@ -240,8 +240,6 @@ class MetricStore:
         if batch_size is None:
             batch_size = self._batch_size(entry)
         entry.weight = entry.weight + batch_size
-        if type(total) is float and entry.is_widened and type(value) is Tensor and value.is_cpu:
-            value = value.item()
         if type(total) is Tensor and type(value) is Tensor and type(batch_size) is int:
             entry.total = total.add(value, alpha=batch_size)
         else:
@@ -268,8 +266,9 @@ class MetricStore:
                 for first in batch.values() if type(batch) is dict else batch:  # noqa: B007
                     break
             is_first, planned = entry.total is None, self.planned_samples and self.planned_samples()
-            plain = not is_first and type(first) is Tensor and first.ndim and planned in (None, first.shape[0])
-            self.batch_size = first.shape[0] if plain else count_samples(batch, planned, warn=is_first)
+            shape = first.shape if type(first) is Tensor and not is_first else ()
+            plain = shape and (planned is None or planned == shape[0])
+            self.batch_size = shape[0] if plain else count_samples(batch, planned, warn=is_first)
         return self.batch_size
 
     def _step_weight(self, entry: Entry) -> int:

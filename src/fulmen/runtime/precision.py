@@ -14,7 +14,7 @@ from torch.nn import Module
 from torch.optim import LBFGS, Optimizer
 
 from fulmen._torch.private import convert_tensors, has_dtensor, is_unscaled
-from fulmen._torch.shortcuts import step_with
+from fulmen._torch.shortcuts import clip_norm, step_with
 from fulmen.dialect import current_dialect
 from fulmen.runtime.sharded_gradients import clip_shards_by_norm, unscale_shards
 from fulmen.utilities.apply_func import apply_to_collection
@@ -61,9 +61,11 @@ def clip_by_norm(
 ) -> Tensor:
     """`clip_grad_norm_`, also where gradients are sharded over one device mesh or several."""
     parameters = list(parameters)
-    if not has_dtensor(parameters):
+    if has_dtensor(parameters):
+        return clip_shards_by_norm(parameters, max_norm, norm_type, error_if_nonfinite)
+    if error_if_nonfinite:
         return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite)
-    return clip_shards_by_norm(parameters, max_norm, norm_type, error_if_nonfinite)
+    return clip_norm(parameters, float(max_norm), float(norm_type))
 
 
 def _backward(tensor: Tensor, *args: Any, **kwargs: Any) -> None:

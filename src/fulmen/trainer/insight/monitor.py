@@ -181,8 +181,8 @@ class Monitor:
         trained = [it for it in weights if it.requires_grad]
         if not trained or not all(type(it) is torch.nn.Parameter and it.is_cpu and not it.is_sparse for it in trained):
             return False
-        zero_or_nan = torch.stack([it.data.sum() for it in trained]).sum().abs() * 0
-        worst = torch.stack([*losses, zero_or_nan]).abs().max()
+        sums = torch.stack([it.data.sum() for it in trained])
+        worst = torch.cat([torch.stack(losses), sums - sums]).abs().max()  # finite weights add only zeros
         return bool((worst < (math.inf if self._loss_limit is None else self._loss_limit)).numpy())
 
     def read_verdicts(self, wait: bool = False) -> None:

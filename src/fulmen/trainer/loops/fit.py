@@ -322,7 +322,15 @@ class FitLoop(Loop):
 
     # Lightning's names
 
-    max_batches = view_of("data.length", "The batches in an epoch; infinite if unknown.", writable=True)
+    @property
+    def max_batches(self) -> Any:
+        """The batches in an epoch; infinite if unknown."""
+        return self.data.length  # each batch asks, and a `view_of` would take longer
+
+    @max_batches.setter
+    def max_batches(self, length: Any) -> None:
+        self.data.length = length
+
     _combined_loader = view_of("data.combined", writable=True)
     _data_source = view_of("data.source", writable=True)
     _skip_backward = view_of("epoch_loop.train_step.skips_backward", writable=True)

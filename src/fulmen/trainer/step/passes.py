@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from fulmen._torch.shortcuts import step_with, zero_grad
+from fulmen._torch.shortcuts import divide, step_with, zero_grad
 from fulmen.metrics.sync import note_skipped_step
 from fulmen.trainer.context import RunContext
 from fulmen.trainer.step.outputs import Outputs, manual_outputs, split_loss
@@ -67,7 +67,7 @@ class ForwardBackward:
         returned = self.forward(work.arguments)
         loss, outputs = (returned, {}) if type(returned) is Tensor else split_loss(returned)
         if loss is not None:
-            loss = loss if work.size == 1 else loss / work.size
+            loss = loss if work.size == 1 else divide(loss, work.size)
             outputs["loss"] = loss.detach()
         if work.skips_backward:
             return outputs
