@@ -35,6 +35,11 @@ def _blank(parameter: Tensor, group: dict[str, Any], *names: str) -> State:
     return {"step": step} | {name: torch.zeros_like(parameter) for name in names}
 
 
+def _once(number: Tensor) -> Tensor:
+    """The same number. A strided view needs it in memory, so the compiler does not work it out for each weight anew."""
+    return number.as_strided((1,), (1,))[0]
+
+
 class SGD:
     def numbers(self, group: dict[str, Any]) -> tuple[float, ...]:
         return group["lr"], group["momentum"], group["weight_decay"], 0, 0, 0
@@ -76,7 +81,7 @@ class Adam:
         square = state["exp_avg_sq"].copy_(beta2 * state["exp_avg_sq"] + (1 - beta2) * gradient * gradient)
         if amsgrad:
             square = state["max_exp_avg_sq"].copy_(torch.maximum(state["max_exp_avg_sq"], square))
-        size, correction = rate / (1 - beta1**step), (1 - beta2**step).rsqrt()
+        size, correction = _once(rate / (1 - beta1**step)), _once((1 - beta2**step).rsqrt())
         decayed = parameter * (1 - rate * decay) if decays and is_decoupled else parameter
         parameter.copy_(decayed - size * mean / (square.sqrt() * correction + epsilon))
 
