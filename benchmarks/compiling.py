@@ -67,7 +67,7 @@ WORKLOADS = {
     "MLP": mlp,
     "small transformer": lambda: transformer(64, 2, 4, 32, 60),
     "CNN": cnn,
-    "larger transformer": lambda: transformer(192, 4, 4, 128, 5),
+    "larger transformer": lambda: transformer(192, 4, 4, 128, 20),
 }
 
 

@@ -1,11 +1,13 @@
 """What `global_batch_size` and `Rollback` cost on two processes, over DDP with the same accumulation.
 
-Each round trains a transformer once with each contender, in one pair of processes. A time is the median update of a
-fit, and for `Rollback` the mean, since few updates take a snapshot. Memory is what the feature's own tensors take.
+Each round trains a transformer once with each contender, in one pair of processes. A fit's time is the sum of each
+update's median over the rounds, so that noise drops out and the one update with a snapshot does not. The range comes
+from taking each third of the rounds alone. Memory is what the feature's own tensors take.
 """
 
 import argparse
 import logging
+import random
 import statistics
 import time
 import warnings
@@ -23,7 +25,7 @@ CONTENDERS = {
     "DDP": lambda: {"accumulate_grad_batches": BATCHES_A_RANK},
     "`global_batch_size`": lambda: {"global_batch_size": 2 * BATCHES_A_RANK * ROWS},
     "the same with `deterministic=True`": lambda: CONTENDERS["`global_batch_size`"]() | {"deterministic": True},
-    "DDP with `Rollback`": lambda: CONTENDERS["DDP"]() | {"callbacks": [fulmen.callbacks.Rollback(20, skip=5)]},
+    "DDP with `Rollback`": lambda: CONTENDERS["DDP"]() | {"callbacks": [fulmen.callbacks.Rollback()]},
 }
 
 
@@ -59,8 +61,10 @@ def measure(fabric, updates, rounds):
         "enable_model_summary": False,
     }
     seconds, memory = {name: [] for name in CONTENDERS}, {}
-    for _ in range(rounds):
-        for name, flags in CONTENDERS.items():
+    contenders = list(CONTENDERS.items())
+    for turn in range(rounds):
+        random.Random(turn).shuffle(contenders)  # a fit inherits the heap of the one before it
+        for name, flags in contenders:
             trainer = fulmen.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, **quiet, **flags())
             trainer.fit(task := Task(), DataLoader(TensorDataset(*tokens), ROWS))
             torch.use_deterministic_algorithms(False)
@@ -69,10 +73,14 @@ def measure(fabric, updates, rounds):
     return seconds, memory
 
 
+def fit_time(rounds):
+    return sum(map(statistics.median, zip(*rounds, strict=True)))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--updates", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--updates", type=int, default=101, help="by default, enough for one snapshot")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
@@ -82,9 +90,9 @@ def main():
     print(f"An update of DDP takes {1000 * statistics.median(map(statistics.median, plain)):.0f} ms.\n")
     print("| | Time over DDP's | Extra memory on a rank, over the weights' |\n|---|---|---|")
     for name, own in seconds.items():
-        average = statistics.fmean if "Rollback" in name else statistics.median
-        low, middle, high = statistics.quantiles(average(a) / average(b) for a, b in zip(own, plain, strict=True))
-        print(f"| {name} | {middle:.2f} ({low:.2f} to {high:.2f}) | {memory[name]:.1f} |")
+        thirds = [fit_time(own[first::3]) / fit_time(plain[first::3]) for first in range(min(3, len(own)))]
+        ratio = fit_time(own) / fit_time(plain)
+        print(f"| {name} | {ratio:.3f} ({min(thirds):.3f} to {max(thirds):.3f}) | {memory[name]:.1f} |")
 
 
 if __name__ == "__main__":

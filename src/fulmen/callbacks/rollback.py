@@ -28,7 +28,8 @@ class _Update(NamedTuple):
     number: int  # how many updates came before it
     epoch: int
     batches: range
-    loss: Tensor  # its sum over the batches, and their count
+    losses: list[Tensor]  # this rank's, each divided by `window` as in the hooks' outputs
+    window: int
 
 
 class Rollback(Callback):
@@ -62,7 +63,7 @@ class Rollback(Callback):
         self._snapshots: dict[int, tuple[Any, list[float]]] = {}  # by the updates before each, with their losses
         self._judged: list[_Update] = []
         self._unjudged: list[_Update] = []
-        self._window: tuple[int, Any] | None = None  # its first batch, and its loss so far
+        self._window: tuple[int, list[Tensor]] | None = None  # its first batch, and its losses so far
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if sum(isinstance(it, Rollback) for it in trainer.callbacks) > 1:
@@ -79,7 +80,7 @@ class Rollback(Callback):
             if number not in self._snapshots and (not self._snapshots or number % self.every_n_steps == 0):
                 self._judge(trainer)
                 self._take_snapshot(trainer, number)
-            self._window = (progress.batch, torch.zeros(2, device=trainer.strategy.root_device))
+            self._window = (progress.batch, [])
         return False
 
     def _take_snapshot(self, trainer: Trainer, number: int) -> None:
@@ -95,29 +96,29 @@ class Rollback(Callback):
     ) -> None:
         if self._window is None:  # a resumed run is finishing the hooks of a batch that it has not trained on
             return
-        (first, total), progress = self._window, trainer.progress
-        for loss in () if trainer.is_filler_step else _losses_in(outputs):
-            total[0] += loss.detach().float().mean().to(total.device) * trainer.accumulate_grad_batches
-            total[1] += 1
+        (first, losses), progress = self._window, trainer.progress
+        if not trainer.is_filler_step:
+            losses += [it.detach().mean(dtype=torch.float32) for it in _losses_in(outputs)]
         if trainer.fit_loop._should_accumulate():
             return
         self._window = None
-        self._unjudged.append(_Update(progress.logger_step, progress.epoch, range(first, progress.batch), total))
+        batches, window = range(first, progress.batch), trainer.accumulate_grad_batches
+        self._unjudged.append(_Update(progress.logger_step, progress.epoch, batches, losses, window))
         is_last = progress.is_last_batch or -1 != trainer.fit_loop.max_steps <= trainer.global_step
         # On a GPU, reading the losses makes the host wait. It is put off until the host waits anyway.
-        if total.is_cpu or is_last or trainer.validation_follows:
+        if trainer.strategy.root_device.type == "cpu" or is_last or trainer.validation_follows:
             self._judge(trainer, with_weights=is_last and self._began_finite)
 
     def _judge(self, trainer: Trainer, with_weights: bool = False) -> None:
         updates, self._unjudged = self._unjudged, []
         if not updates:
             return
-        totals = torch.stack([it.loss for it in updates])
+        own = [[it.window * sum(loss.item() for loss in it.losses), len(it.losses)] for it in updates]
         if with_weights and not has_finite_weights(trainer.lightning_module):  # no later loss may come to show it
-            totals[-1, 0] = math.nan
-        for update, (total, count) in zip(
-            updates, trainer.strategy.reduce_scalars(totals, "sum").tolist(), strict=True
-        ):
+            own[-1][0] = math.nan
+        totals = torch.tensor(own, dtype=torch.float32, device=trainer.strategy.root_device)
+        totals = trainer.strategy.reduce_scalars(totals, "sum")
+        for update, (total, count) in zip(updates, totals.tolist(), strict=True):
             self._judged.append(update)
             if not count and not trainer.lightning_module.automatic_optimization:
                 raise MisconfigurationException("Rollback watches the loss. Have `training_step` return it.")
