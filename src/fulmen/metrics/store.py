@@ -266,9 +266,8 @@ class MetricStore:
                 for first in batch.values() if type(batch) is dict else batch:  # noqa: B007
                     break
             is_first, planned = entry.total is None, self.planned_samples and self.planned_samples()
-            shape = first.shape if type(first) is Tensor and not is_first else ()
-            plain = shape and (planned is None or planned == shape[0])
-            self.batch_size = shape[0] if plain else count_samples(batch, planned, warn=is_first)
+            rows = first.shape[0] if not is_first and type(first) is Tensor and first.ndim else None
+            self.batch_size = rows if rows and planned in (None, rows) else count_samples(batch, planned, warn=is_first)
         return self.batch_size
 
     def _step_weight(self, entry: Entry) -> int:
