@@ -14,6 +14,8 @@ from fulmen._torch.private import collectives_issued, gloo_collective_totals
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(fulmen.__file__) + os.sep
+# Our shortcut for `backward` enters the autograd engine with no frame of torch's in between.
+_CALLERS_OF_THE_ENGINE = (f"{_TORCH}autograd{os.sep}", f"{_OURS}_torch{os.sep}")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "reduce", "scatter")
 _MOST_RANKS_NAMED = 8
@@ -86,12 +88,15 @@ def users_line(frame: FrameType | None) -> str:
 
 def blocking_call(frame: FrameType | None) -> str | None:
     """The collective that a stack waits for, if its innermost frames are torch's and look like one."""
-    while frame is not None and frame.f_code.co_filename.startswith(_TORCH):
-        file, name = frame.f_code.co_filename[len(_TORCH) :].replace(os.sep, "/"), frame.f_code.co_name
+    while frame is not None:
+        path, name = frame.f_code.co_filename, frame.f_code.co_name
+        if path.startswith(_CALLERS_OF_THE_ENGINE) and "backward" in name:
+            return BACKWARD
+        if not path.startswith(_TORCH):
+            break
+        file = path[len(_TORCH) :].replace(os.sep, "/")
         if file == "distributed/distributed_c10d.py":
             return f"torch.distributed.{name}()" if name.startswith(_COLLECTIVES) else None
-        if file.startswith("autograd/") and "backward" in name:
-            return BACKWARD
         if "distributed" in file:
             return "a collective of a distributed module or tensor"
         frame = frame.f_back
