@@ -7,6 +7,9 @@ pytest_plugins = ["processes", "on_cuda"]
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME=os.environ.get("GLOO_SOCKET_IFNAME", "lo"))
 torch.set_num_threads(1)
+# In a fork, torch rebuilds its thread pool on first use, and crashes if two threads get there at once.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(torch.get_num_threads()))
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` chooses
