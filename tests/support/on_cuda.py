@@ -61,8 +61,6 @@ class OnCuda:
         inbox, outbox = _FORK.Pipe(duplex=False)
 
         def run():
-            # A fork must make torch's thread pool anew. If autograd's threads do that together, torch aborts.
-            torch.set_num_threads(1)
             reports = runtestprotocol(item, log=False)
             outbox.send([hook.pytest_report_to_serializable(config=config, report=it) for it in reports])
 
