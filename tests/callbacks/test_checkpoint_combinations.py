@@ -27,7 +27,13 @@ FEATURES = [
     (0.6, [{"saver": {"save_last": it}} for it in (True, "link")]),
     (0.2, [{"saver": {"filename": "model"}}]),
     (0.2, [{"saver": {"save_trainable_only": True}}]),
-    (0.3, [{"trainer": {"accumulate_grad_batches": it}} for it in (2, 3)]),
+    (
+        0.6,
+        [  # each says how many batches make an update, so they exclude each other
+            *({"trainer": {"accumulate_grad_batches": it}} for it in (2, 3)),
+            *({"trainer": {"global_batch_size": 8, "deterministic": it}} for it in (False, True)),
+        ],
+    ),
     (0.3, [{"trainer": {"max_steps": it}} for it in (4, 7)]),
     (0.2, [{"trainer": {"validate_at_end": True}}]),
     (0.2, [{"trainer": {"micro_batch_size": 1}}]),
@@ -61,6 +67,7 @@ FEATURES = [
             },
         ],
     ),
+    (0.2, [{"callback": callbacks.Rollback}]),
 ]
 HOOKS = ["on_train_batch_start", "on_train_batch_end", "on_validation_end", "on_train_epoch_end", "on_train_end"]
 
