@@ -47,9 +47,9 @@ class Average(swa_utils.AveragedModel):
             average, current = kept.detach(), live.detach().to(kept.device, kept.dtype)
             if is_first or not self._is_averaged(buffer_name, current):
                 average.copy_(current)
-            elif buffer_name is None:
+            elif buffer_name is None and live.requires_grad:
                 groups[average.device, average.dtype].append((average, current))
-            else:  # rounding must not move what never changes, nor an infinite value become NaN
+            else:  # rounding must not move a buffer or a frozen weight, nor an infinite value become NaN
                 is_same = average == current
                 self._blend([average], [current])
                 average.copy_(torch.where(is_same, current, average))

@@ -123,7 +123,7 @@ class StochasticWeightAveraging(Callback):
             raise MisconfigurationException("StochasticWeightAveraging takes one optimizer and at most one scheduler.")
         if self._saved_average is not None and not has_same_tensors(self._average_model, pl_module):
             self._copy(pl_module)  # which has the layers of the module's own `setup` by now
-            self._average_model.load_state_dict(self._saved_average)
+            self._average_model.load_state_dict(self._saved_average, strict=False)
         self._max_epochs, self._saved_average = trainer.max_epochs or 0, None
         if isinstance(self._swa_epoch_start, float):
             if self._max_epochs == -1:
@@ -247,11 +247,10 @@ class StochasticWeightAveraging(Callback):
         is_first = not n_averaged
         for average, current in zip(average_model.parameters(), model.parameters(), strict=True):
             mean, new = average.detach(), current.detach().to(average.device)
-            mean.copy_(
-                new
-                if is_first or not (mean.is_floating_point() or mean.is_complex())
-                else avg_fn(mean, new, n_averaged.to(mean.device))
-            )
+            if is_first or not (mean.is_floating_point() or mean.is_complex()):
+                mean.copy_(new)
+            elif current.requires_grad or not bool((mean == new).all()):  # rounding must not move a frozen weight
+                mean.copy_(avg_fn(mean, new, n_averaged.to(mean.device)))
         n_averaged.add_(1)
 
     @staticmethod

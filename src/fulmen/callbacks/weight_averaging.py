@@ -40,7 +40,7 @@ class _Shards(torch.nn.Module):
         super().__init__()
         reshard(module)
         for index, tensor in enumerate(module.parameters()):
-            self.register_parameter(f"parameter_{index}", torch.nn.Parameter(_local(tensor), requires_grad=False))
+            self.register_parameter(f"parameter_{index}", torch.nn.Parameter(_local(tensor), tensor.requires_grad))
         for index, buffer in enumerate(module.buffers()):
             self.register_buffer(f"buffer_{index}", _local(buffer))
 
