@@ -11,11 +11,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from small import Small, loader, quiet
+from small import Small, assert_same_weights, loader, quiet
 
 import fulmen as L
 from fulmen import callbacks
 from fulmen.plugins import AsyncCheckpointIO
+from fulmen.runtime import originals
 from fulmen.utilities.exceptions import SIGTERMException
 
 # For each feature, the chance that it is drawn, and its variants. A variant holds arguments of the "saver" and of the
@@ -26,7 +27,7 @@ FEATURES = [
     (0.5, [{"saver": it} for it in ({"every_n_train_steps": 3}, {"every_n_train_steps": 7}, {"every_n_epochs": 3})]),
     (0.6, [{"saver": {"save_last": it}} for it in (True, "link")]),
     (0.2, [{"saver": {"filename": "model"}}]),
-    (0.2, [{"saver": {"save_trainable_only": True}}]),
+    (0.35, [{"saver": {"save_trainable_only": True}, "base": it} for it in ("small", "large")]),
     (
         0.6,
         [  # each says how many batches make an update, so they exclude each other
@@ -68,6 +69,7 @@ FEATURES = [
         ],
     ),
     (0.2, [{"callback": callbacks.Rollback}]),
+    (0.1, [{"trainer": {"compile": {"step": True, "backend": "aot_eager"}}}]),  # it traces, and makes no C++
 ]
 HOOKS = ["on_train_batch_start", "on_train_batch_end", "on_validation_end", "on_train_epoch_end", "on_train_end"]
 
@@ -121,8 +123,8 @@ def fit(plan, stop):
     return trainer, saver
 
 
-def weights_in(path, dtype):
-    module = Model().to(dtype)
+def weights_in(path, dtype, module=None):
+    module = module or Model().to(dtype)
     quiet(precision=64 if dtype is torch.float64 else 32).validate(module, loader(2), ckpt_path=path, verbose=False)
     return module
 
@@ -147,6 +149,8 @@ def outcome(trainer, saver):
 def test_scores_are_true_the_end_is_saved_and_a_stop_changes_nothing(seed, monkeypatch, tmp_path):
     draws = random.Random(seed)
     plan = [draws.choice(variants) for chance, variants in FEATURES if draws.random() < chance]
+    if any(variant.get("base") == "large" for variant in plan):
+        monkeypatch.setattr(originals, "COPIED_WHOLE", 0)
     for name in ("whole", "parts"):
         Path(name).mkdir()
 
@@ -162,8 +166,16 @@ def test_scores_are_true_the_end_is_saved_and_a_stop_changes_nothing(seed, monke
         assert pytest.approx(ended.loss(batch).item(), rel=1e-6) in losses, plan
     if saver.save_last:
         assert torch.load("saved/last.ckpt")["global_step"] == trainer.global_step, plan
+    for path in Path("saved").iterdir():  # the module that has trained takes each file, as a new one does
+        assert_same_weights(weights_in(path, dtype, ended), weights_in(path, dtype))
 
     monkeypatch.chdir(tmp_path / "parts")
     with contextlib.suppress(Killed, SIGTERMException):
         fit(plan, Stop(draws.randint(1, counter.calls), by_signal=draws.random() < 0.5))
-    assert outcome(*fit(plan, Stop())) == expected, plan
+    left = {it: it.read_bytes() for it in Path().glob("saved/*.ckpt")}
+    trainer, saver = fit(plan, Stop())
+    if trainer.ckpt_path is None:  # no file could be resumed from, so any of weights alone are another run's, and stay
+        for path, contents in left.items():
+            assert path.read_bytes() == contents, plan
+            path.unlink()
+    assert outcome(trainer, saver) == expected, plan

@@ -45,6 +45,7 @@ class CheckpointFiles:
     save_weights_only: bool
     _enable_version_counter: bool
     _unranked_path = ""  # the file of weights that have no score
+    _newest: tuple[str, int] | None = None  # the latest file other than "last", and its step
     _rescue_path = ""  # the file that an exception left, whose name the schedule may take over
     _named: tuple[str, ...] = ()  # the files that the user has resumed this run from
     _resumed_order: list[int] | None = None  # that of the checkpoint which "last" found
@@ -130,7 +131,8 @@ class CheckpointFiles:
 
     def kept_files(self) -> set[str]:
         """The paths of the checkpoints that this callback keeps now, apart from "last"."""
-        return {self.best_model_path, self._unranked_path, *self.best_k_models} - {""}
+        newest = self._newest[0] if self._newest else ""  # under `save_top_k=-1`, nothing else names an unranked one
+        return {self.best_model_path, self._unranked_path, newest, *self.best_k_models} - {""}
 
     def _other_savers(self, trainer: Trainer) -> list[CheckpointFiles]:
         return [it for it in trainer.callbacks if isinstance(it, CheckpointFiles) and it is not self]

@@ -39,7 +39,6 @@ class CheckpointRanking(CheckpointFiles):
     _displaced = ""  # the file to delete once the one being written is safe
     _last_checkpoint_saved = ""
     _batches_saved = 0  # how many the fit had trained on at `_last_global_step_saved`
-    _newest: tuple[str, int] | None = None  # the latest file other than "last", and its step
     _batches_at: dict[str, int] = {}  # noqa: RUF012  # how many the fit had trained on at each file that it has saved
     _is_aside = False
     _promised: Mapping[str, Any] = {}  # the attributes as of the latest save that has begun
@@ -191,7 +190,7 @@ class CheckpointRanking(CheckpointFiles):
         self._last_checkpoint_saved = filepath
         if not self._is_aside:
             self._last_global_step_saved, self._batches_saved = trainer.global_step, trainer.progress.total_batches
-        with contextlib.nullcontext() if self._base is None else trainer._leaving_out(self._base):
+        with self.leaving_out_base(trainer):
             stamp = trainer.save_checkpoint(filepath, self.save_weights_only)
         self._written.pop(self._displaced, None)
         self._written[filepath] = stamp
@@ -205,6 +204,10 @@ class CheckpointRanking(CheckpointFiles):
                 logger.after_save_checkpoint(weakref.proxy(self))
             except Exception as error:  # the other files of this step are still to be written
                 rank_zero_warn(f"{type(logger).__name__} failed to take {filepath}: {mask_text(repr(error))}")
+
+    def leaving_out_base(self, trainer: Trainer) -> contextlib.AbstractContextManager[None]:
+        """Within this block, the Trainer's saves follow this callback's `save_trainable_only`."""
+        return contextlib.nullcontext() if self._base is None else trainer._leaving_out(self._base)
 
     @contextlib.contextmanager
     def _aside(self) -> Iterator[None]:

@@ -21,7 +21,6 @@ _SCHEDULE = {
     "epoch_checked": "_epoch_checked",
     "scored_at": "_scored_at",
     "ended_at": "_ended_at",
-    "thawed": "_thawed",
 }
 _FILES = {
     "path_saved": "_last_checkpoint_saved",

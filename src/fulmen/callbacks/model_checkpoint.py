@@ -19,7 +19,7 @@ from fulmen.callbacks.early_stopping import describe_missing_monitor
 from fulmen.callbacks.old_arguments import translated_by
 from fulmen.core.callback import Callback
 from fulmen.names.members import Lent
-from fulmen.runtime import frozen
+from fulmen.runtime import fingerprints, frozen, originals
 from fulmen.storage import claims, files
 from fulmen.storage.checkpoint_io import TorchCheckpointIO, innermost, wait_for_writes
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
@@ -57,7 +57,8 @@ class ModelCheckpoint(CheckpointRanking, Checkpoint):
     _scored_at: int | None = None  # the global step at which the monitored value was last logged
     _ended_at: int | None = None  # the global step at which the end of a fit was last saved
     _inherited: dict[str, Tensor] | None = None  # the ranking that a checkpoint brought from another folder
-    _thawed: dict[str, Tensor] | None = None  # the base's weights that training has changed since, for `restore_best`
+    _as_built: dict[str, fingerprints.Fingerprint] | None = None  # the weights from before a checkpoint was loaded
+    _thaw_watch: originals.ThawWatch | None = None
 
     @translated_by("checkpoint_arguments")
     def __init__(
@@ -122,7 +123,7 @@ class ModelCheckpoint(CheckpointRanking, Checkpoint):
 
     def _start_afresh(self) -> None:
         self._forget_files()
-        self._base, self._thawed, self._named = None, None, ()
+        self._base, self._as_built, self._named = None, None, ()
         if self._folder_is_derived:
             self.dirpath = None
 
@@ -153,10 +154,8 @@ class ModelCheckpoint(CheckpointRanking, Checkpoint):
             self.best_k_models, self._inherited = found, None
             self._rank()
         self._drop_surplus(trainer)
-        if self.save_trainable_only and self._base is None:
-            self._base = frozen.fingerprints(pl_module)
-        if self._base and self.restore_best:  # assigned only here, so that other fits' steps pay nothing for it
-            vars(self)["on_after_backward"] = self._keep_thawed_weights
+        if self.save_trainable_only:
+            self._watch_base(pl_module)
         self._promised = self._stored = self._outcome()
         self._last_time_checked = time.monotonic()
 
@@ -173,11 +172,30 @@ class ModelCheckpoint(CheckpointRanking, Checkpoint):
         if problem := trainer.strategy.broadcast(problem):
             raise problem
 
+    def lacks_base(self, state: dict[str, Any]) -> bool:
+        """Whether it leaves weights out, and would not know from this state which ones the run began with."""
+        return self.save_trainable_only and self._base is None and frozen.KEY not in state
+
+    def limit_base(self, as_built: dict[str, fingerprints.Fingerprint]) -> None:
+        """Leave out only weights that have these fingerprints, since the program can build no others again."""
+        self._as_built = as_built
+
+    def _watch_base(self, module: LightningModule) -> None:
+        if self._base is None:
+            found, built = fingerprints.of_frozen(module), self._as_built
+            self._base = {name: it for name, it in found.items() if built is None or built.get(name) == it}
+        if (watch := originals.ThawWatch(module, self._base)).waiting:
+            # Assigned only here, so that other fits' steps pay nothing for it.
+            vars(self).update(_thaw_watch=watch, on_after_backward=self._keep_thawed_weights)
+
     def _keep_thawed_weights(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """The best file may have left out a weight that the coming step changes for the first time."""
-        kept = self._thawed or {}
-        self._thawed = kept | frozen.thawed(pl_module, (self._base or {}).keys() - kept.keys())
+        assert self._thaw_watch is not None
+        self._thaw_watch.before_update()
         type(self).on_after_backward(self, trainer, pl_module)
+
+    def _end_watch(self) -> None:
+        if vars(self).pop("_thaw_watch", None) is not None:
+            del vars(self)["on_after_backward"]
 
     # When a save is due
 
@@ -364,7 +382,7 @@ class ModelCheckpoint(CheckpointRanking, Checkpoint):
         if not (self.save_last or (self._is_on() and self.monitor is None)):
             return False
         path = self._free_path(trainer, {}, "final", None, "last")
-        with trainer._leaving_out(self._base):
+        with self.leaving_out_base(trainer):
             trainer.save_checkpoint(path, weights_only=True)
         self._note_outcome(trainer)
         rank_zero_info(f"The weights changed in `on_train_end`, and are saved in {path}.")
@@ -386,7 +404,8 @@ class ModelCheckpoint(CheckpointRanking, Checkpoint):
             path = self._free_path(trainer, metrics, name, self.last_model_path, "resuming", together)
             self.last_model_path = path
         self._written.pop(path, None)
-        write(path, self.save_weights_only or not self.save_last)
+        with self.leaving_out_base(trainer):
+            write(path, self.save_weights_only or not self.save_last)
         return path
 
     def forget_later_files(self, trainer: Trainer) -> list[str]:
@@ -413,6 +432,7 @@ class ModelCheckpoint(CheckpointRanking, Checkpoint):
             self._remove_checkpoint(trainer, path)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._end_watch()
         try:
             if self._promised is not self._stored or self._claimed:
                 wait_for_writes(trainer.strategy.checkpoint_io)
@@ -441,19 +461,11 @@ class ModelCheckpoint(CheckpointRanking, Checkpoint):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._release(self._claimed)
-        if vars(self).get("on_after_backward") == self._keep_thawed_weights:
-            del vars(self)["on_after_backward"]
+        self._end_watch()
+        if stage == "fit" and self.save_trainable_only:
+            originals.forget_unchanged(pl_module)
 
     # State
-
-    def best_checkpoint(self, trainer: Trainer, **options: Any) -> dict[str, Any] | None:
-        """The contents of the best file, with any base weights that the module no longer has. All ranks call it."""
-        wait_for_writes(trainer.strategy.checkpoint_io)
-        if not (path := trainer.strategy.broadcast(self.best_model_path)):
-            return None
-        checkpoint = trainer.strategy.load_checkpoint(path, **options)
-        frozen.put_back(checkpoint, self._thawed or {})
-        return checkpoint
 
     def state_dict(self) -> dict[str, Any]:
         names = ("monitor", "best_model_path", "current_score", "dirpath", *RANKING, "last_model_path")
@@ -462,7 +474,7 @@ class ModelCheckpoint(CheckpointRanking, Checkpoint):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.best_model_path = state_dict["best_model_path"]
-        self._base = state_dict.get(frozen.KEY) if self.save_trainable_only else None
+        self._base = state_dict.get(frozen.KEY, self._base) if self.save_trainable_only else None
         if state_dict.get("dirpath", self.dirpath) == self.dirpath:
             vars(self).update({name: state_dict[name] for name in (*RANKING, "last_model_path") if name in state_dict})
             self.best_k_models = dict(self.best_k_models)

@@ -1,64 +1,29 @@
 """Checkpoints that leave out frozen weights, and hold a fingerprint of each to notice another base."""
 
-import zlib
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.nn import Module
-from torch.nn.parameter import is_lazy
 
-from fulmen._torch.private import is_dtensor
-from fulmen.runtime.state import plain_key, plain_state_dict
+from fulmen.runtime import fingerprints, originals
+from fulmen.runtime.fingerprints import Fingerprint, matches
+from fulmen.runtime.state import plain_state_dict
 from fulmen.utilities.rank_zero import rank_zero_warn
 
 KEY = "frozen_weights"
-_STATES = ("state_dict", "current_model_state")  # the second is that of weight averaging
-_CHUNK = 2**22
+THAWED_KEY = "thawed_weights"
+_STATES = ("state_dict", "current_model_state")  # the second is that of `WeightAveraging`
 
 
-def _fingerprint(tensor: Any, dtype: torch.dtype) -> dict[str, Any]:
-    """It is the same on any device and however the tensor is sharded. Every rank must ask for that of a sharded one."""
-    tensor = tensor.detach()
-    if is_dtensor(tensor):
-        tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()
-    if tensor.device.type == "xla":  # each shape's chunks would be compiled
-        tensor = tensor.cpu()
-    checksum = 0
-    for chunk in tensor.as_subclass(Tensor).reshape(-1).split(_CHUNK):
-        checksum = zlib.crc32(chunk.to("cpu", dtype).contiguous().view(torch.uint8).numpy(), checksum)
-    return {"dtype": dtype, "shape": list(tensor.shape), "crc32": checksum}
+def _states(checkpoint: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The states that a module may be loaded from."""
+    return [checkpoint[key] for key in _STATES if key in checkpoint]
 
 
-def fingerprints(module: Module) -> dict[str, Any]:
-    """Those of a module's frozen parameters, by name."""
-    frozen = {name: it for name, it in module.named_parameters(remove_duplicate=False) if not it.requires_grad}
-    by_tensor = {it: _fingerprint(it, it.dtype) for it in dict.fromkeys(frozen.values())}
-    return {plain_key(name): by_tensor[parameter] for name, parameter in frozen.items()}
-
-
-def checksums(module: Module) -> dict[str, int]:
-    """One for each of a module's dense parameters, to notice that they have changed."""
-    usable = (
-        it for it in module.named_parameters() if not is_lazy(it[1]) and not it[1].is_meta and not it[1].is_sparse
-    )
-    return {name: _fingerprint(it, it.dtype)["crc32"] for name, it in usable if it.numel()}
-
-
-def thawed(module: Module, names: Container[str]) -> dict[str, Tensor]:
-    """Host copies of those of the named parameters that now take gradients. Every rank must ask for a sharded one."""
-    found = {plain_key(name): it for name, it in module.named_parameters(remove_duplicate=False) if it.requires_grad}
-    chosen: dict[str, Any] = {name: it.detach() for name, it in found.items() if name in names}
-    return {name: (it.full_tensor() if is_dtensor(it) else it).to("cpu", copy=True) for name, it in chosen.items()}
-
-
-def put_back(checkpoint: dict[str, Any], weights: Mapping[str, Tensor]) -> None:
-    """Undo `leave_out` for these weights, which the module no longer has as they were."""
-    for name in weights.keys() & checkpoint.get(KEY, {}).keys():
-        del checkpoint[KEY][name]
-        for key in filter(checkpoint.__contains__, _STATES):
-            checkpoint[key][name] = weights[name]
+def _averages(checkpoint: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The copies of the module that `StochasticWeightAveraging` keeps."""
+    states = [it for it in (checkpoint.get("callbacks") or {}).values() if isinstance(it, dict)]
+    return [it["average_model_state"] for it in states if it.get("average_model_state") is not None]
 
 
 def _owner(key: str, names: Mapping[str, Any]) -> str | None:
@@ -68,37 +33,67 @@ def _owner(key: str, names: Mapping[str, Any]) -> str | None:
     return key or None
 
 
-def leave_out(checkpoint: dict[str, Any], module: Module, base: Mapping[str, Any]) -> None:
+def _agreeing(state: Mapping[str, Any], weights: Mapping[str, Fingerprint]) -> dict[str, Fingerprint]:
+    return {name: it for name, it in weights.items() if name not in state or matches(state[name], it)}
+
+
+def _drop(state: dict[str, Any], weights: Mapping[str, Fingerprint]) -> None:
+    for key in [key for key in state if _owner(key, weights)]:
+        del state[key]
+
+
+def leave_out(checkpoint: dict[str, Any], module: Module, base: Mapping[str, Fingerprint]) -> None:
     """Drop the weights that still are as in `base`. One that was trained for a while, or averaged into, stays."""
-    unchanged = {name: it for name, it in fingerprints(module).items() if base.get(name) == it}
-    for state in filter(None, map(checkpoint.get, _STATES)):
-        for key in [key for key in state if _owner(key, unchanged)]:
-            del state[key]
+    unchanged = {name: it for name, it in fingerprints.of_frozen(module).items() if base.get(name) == it}
+    states = _states(checkpoint)
+    for state in states if len(states) > 1 else ():  # the module holds only one of them
+        unchanged = _agreeing(state, unchanged)
+    for state in states:
+        _drop(state, unchanged)
+    for average in _averages(checkpoint):
+        _drop(average, _agreeing(average, unchanged))
     checkpoint[KEY] = unchanged
 
 
+def note_thawed(checkpoint: dict[str, Any], module: Module) -> None:
+    """Name the weights that this checkpoint holds, and that an earlier one may have left out."""
+    if thawed := originals.thawed(module):
+        checkpoint[THAWED_KEY] = thawed
+
+
 def fill_in(checkpoint: dict[str, Any], module: Module, path: Any, strict: bool) -> None:
-    """Complete a checkpoint with the module's own frozen weights, after checking that they are the ones left out."""
+    """Before a load: complete a checkpoint with the module's frozen weights, if they are the ones that it left out."""
+    originals.keep(module, checkpoint.get(THAWED_KEY) or {})
     if not (left_out := checkpoint.get(KEY)):
         return
-    own = plain_state_dict(module)
+    own, kept = dict(plain_state_dict(module)), originals.of(module)
     present = {name: saved for name, saved in left_out.items() if name in own}
     quantised = [name for name, it in present.items() if it["dtype"].is_floating_point != own[name].is_floating_point()]
     if quantised:
         rank_zero_warn(f"{path} cannot be checked against {len(quantised)} frozen weights: only one side is quantised.")
-    differing = [
-        name
-        for name, saved in left_out.items()
-        if name not in own or (name not in quantised and _fingerprint(own[name], saved["dtype"]) != saved)
-    ]
+    differing = []
+    for name, saved in left_out.items():
+        if name in quantised or matches(own.get(name), saved):
+            continue
+        if name in own and name in kept and matches(kept[name].tensor, saved):
+            own[name] = kept[name].tensor
+        else:
+            differing.append(name)
     if differing:
-        names = ", ".join(differing[:8]) + ", ..." * (len(differing) > 8)
-        problem = (
-            f"{path} holds only trained weights, and was saved on another base than this module's. Of the frozen"
-            f" weights, {len(differing)} are missing or differ: {names}."
+        _report_other_base(path, differing, strict)
+    for state in (*_states(checkpoint), *_averages(checkpoint)):
+        state.update({key: value for key, value in own.items() if key not in state and _owner(key, present)})
+
+
+def _report_other_base(path: Any, differing: list[str], strict: bool) -> None:
+    names = ", ".join(differing[:8]) + ", ..." * (len(differing) > 8)
+    problem = (
+        f"{path} holds only trained weights, and was saved on another base than this module's. Of the frozen"
+        f" weights, {len(differing)} are missing or differ: {names}."
+    )
+    if strict:
+        raise RuntimeError(
+            f"{problem} Build the module anew on the base that the run began with, or set `strict_loading = False`"
+            " to go on anyway."
         )
-        if strict:
-            raise RuntimeError(f"{problem} Load the same base first, or set `strict_loading = False` to go on anyway.")
-        rank_zero_warn(problem)
-    for state in (checkpoint[key] for key in _STATES if key in checkpoint):
-        state.update({key: value for key, value in own.items() if _owner(key, present)})
+    rank_zero_warn(problem)

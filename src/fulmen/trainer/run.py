@@ -15,6 +15,7 @@ from fulmen.core import weights_origin
 from fulmen.core.logging import lend_logging
 from fulmen.metrics.isolation import leaving_no_trace
 from fulmen.profilers.profiler import PassThroughProfiler
+from fulmen.runtime import frozen, originals
 from fulmen.runtime.recompute import recomputing
 from fulmen.trainer import reuse, spawned
 from fulmen.trainer.checkpoints import restoring
@@ -56,6 +57,7 @@ class Request:
     has_used_counters: bool = False  # whether the Trainer's are those of another module's fit
     identity: Identity = dataclasses.field(default_factory=Identity)
     origin: weights_origin.WeightsOrigin | None = None  # of the weights that are evaluated
+    copies: dict[str, originals.Original] = dataclasses.field(default_factory=dict)  # which a pickled module lacks
 
 
 def launch(trainer: Trainer, request: Request) -> Any:
@@ -69,6 +71,7 @@ def launch(trainer: Trainer, request: Request) -> Any:
                 return launcher.launch(run, trainer, request)
             for logger in trainer.loggers:
                 _ = logger.version  # chosen now, so that all processes and later runs agree on it
+            request.copies = originals.of(trainer.lightning_module)
             return spawned.adopt(trainer, request.context, launcher.launch(_run_spawned, trainer, request))
     except BaseException as error:
         trainer.state.status, trainer.state.stage = TrainerStatus.INTERRUPTED, None
@@ -130,6 +133,7 @@ def _tracing_weights(trainer: Trainer, request: Request) -> Iterator[None]:
 
 def _run_spawned(trainer: Trainer, request: Request) -> Any:
     trainer.lightning_module.trainer = trainer  # a module is pickled without it
+    originals.add(trainer.lightning_module, request.copies)
     return spawned.collect(trainer, request.context, run(trainer, request))
 
 
@@ -265,6 +269,8 @@ def _set_up(
         nonlocal choice
         context.ckpt_path, checkpoint, choice = locate.load(trainer, request.ckpt_path, request.weights_only, identity)
         if identity.names_file and choice.run is not None:  # a restart has found its own run instead
+            if checkpoint.get(frozen.KEY) and "weights" in request.parts and "progress" not in request.parts:
+                restoring.restore_weights_of(trainer, request.ckpt_path, request.weights_only)  # the run's base
             request.parts, context.names_ckpt_path = frozenset(restoring.PARTS), False
         if stage is TrainerFn.FITTING and (context.run is None or checkpoint is not None):
             continued = checkpoint if "progress" in request.parts else None

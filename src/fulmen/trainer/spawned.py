@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from fulmen.callbacks import Checkpoint, ModelCheckpoint
+from fulmen.runtime import originals
 from fulmen.runtime.state import load_plain_state_dict
 from fulmen.trainer.context import RunContext
 from fulmen.utilities.apply_func import move_data_to_device
@@ -18,12 +19,14 @@ def collect(trainer: Trainer, context: RunContext, results: Any) -> dict[str, An
     """On every rank, once the run is over. The first rank of each machine returns the outcome to its caller."""
     changed = trainer.state.fn == "fit" or trainer.ckpt_path is not None
     weights = trainer.strategy.lightning_module_state_dict() if changed else None
+    thawed = originals.thawed(trainer.lightning_module) if changed else {}
     if trainer.local_rank != 0:
         return None
     savers = [callback for callback in trainer.callbacks if isinstance(callback, ModelCheckpoint)]
     outcome = {
         "results": results,
         "weights": weights,
+        "thawed": thawed,
         "reports": context.reports.by_reader(),
         "callbacks": {callback.state_key: callback.state_dict() for callback in trainer.callbacks},
         "folders": {saver.state_key: saver.dirpath for saver in savers},
@@ -40,6 +43,7 @@ def adopt(trainer: Trainer, context: RunContext, outcome: dict[str, Any] | None)
     if outcome["weights"] is not None:
         if is_overridden("configure_model", module) and not trainer.strategy.is_sharded:
             module.configure_model()
+        originals.keep(module, outcome["thawed"])
         # Layers that `setup` made exist only in the other processes.
         load_plain_state_dict(module, outcome["weights"], strict=False)
     context.progress, context.ckpt_path, trainer.state, trainer.should_stop, context.run = outcome["position"]

@@ -6,13 +6,16 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from fulmen._torch.private import has_stateful_comm_hook
-from fulmen.runtime import buckets, frozen
+from fulmen.callbacks import ModelCheckpoint
+from fulmen.runtime import buckets, fingerprints, frozen
+from fulmen.runtime.precision import DTYPES
 from fulmen.storage.migrations import upgraded
 from fulmen.trainer.checkpoints import resume
 from fulmen.trainer.checkpoints.loop_state import load_tallies, read_progress
 from fulmen.trainer.checkpoints.position import callback_parts
 from fulmen.trainer.checkpoints.saving import SCALER_KEYS
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
+from fulmen.utilities.overrides import accepted
 from fulmen.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
@@ -31,22 +34,45 @@ def check_parts(restore: Collection[str] | str | None) -> frozenset[str]:
     return frozenset(parts)
 
 
+def restore_weights_of(trainer: Trainer, path: Any, weights_only: bool | None) -> None:
+    """Load the weights of another file than the run's `ckpt_path`."""
+    load = trainer.strategy.load_checkpoint
+    _restore_weights(trainer, load(path, **accepted(load, weights_only=weights_only)), path)
+
+
+def _restore_weights(trainer: Trainer, checkpoint: dict[str, Any], path: Any) -> None:
+    module = trainer.lightning_module
+    if "state_dict" not in checkpoint:
+        raise KeyError(f"{path} has no 'state_dict', so no Trainer wrote it. Use `load_state_dict`.")
+    frozen.fill_in(checkpoint, module, path, module.strict_loading)
+    trainer._context.hooks.on_module("on_load_checkpoint", checkpoint)
+    if trainer.precision == "64-true" and not trainer.strategy.restore_checkpoint_after_setup:
+        trainer.precision_plugin.convert_module(module)  # now, or the weights would be rounded to float32
+    trainer.strategy.load_model_state_dict(checkpoint, strict=module.strict_loading)
+
+
+def _note_weights_as_built(trainer: Trainer, checkpoint: dict[str, Any], parts: frozenset[str]) -> None:
+    """A run may take up `save_trainable_only` as it resumes. What it had trained and then frozen is not its base."""
+    states = (checkpoint.get("callbacks") or {}) if "callbacks" in parts else {}
+    for saver in trainer.callbacks:
+        if isinstance(saver, ModelCheckpoint) and saver.lacks_base(states.get(saver.state_key) or {}):
+            is_cast = trainer.precision in ("16-true", "bf16-true", "64-true")
+            dtype = DTYPES[trainer.precision] if is_cast else None
+            saver.limit_base(fingerprints.of_all(trainer.lightning_module, dtype))
+
+
 def restore_modules(trainer: Trainer, checkpoint: dict[str, Any], parts: frozenset[str]) -> None:
     """Restore what must be in place before the optimizers are built."""
-    hooks, module, datamodule = trainer._context.hooks, trainer.lightning_module, trainer.datamodule
+    hooks, datamodule = trainer._context.hooks, trainer.datamodule
+    fitting = trainer.state.fn == "fit"
     if "weights" in parts:
-        if "state_dict" not in checkpoint:
-            raise KeyError(f"{trainer.ckpt_path} has no 'state_dict', so no Trainer wrote it. Use `load_state_dict`.")
-        frozen.fill_in(checkpoint, module, trainer.ckpt_path, module.strict_loading)
-        hooks.on_module("on_load_checkpoint", checkpoint)
-        if trainer.precision == "64-true" and not trainer.strategy.restore_checkpoint_after_setup:
-            trainer.precision_plugin.convert_module(module)  # now, or the weights would be rounded to float32
-        trainer.strategy.load_model_state_dict(checkpoint, strict=module.strict_loading)
+        if fitting and "progress" in parts:
+            _note_weights_as_built(trainer, checkpoint, parts)
+        _restore_weights(trainer, checkpoint, trainer.ckpt_path)
     if "data" in parts and trainer.dialect.old_hooks and hasattr(datamodule, "on_load_checkpoint"):  # until 1.7
         hooks.on(datamodule, "on_load_checkpoint", checkpoint)
     if "data" in parts and datamodule is not None and type(datamodule).__qualname__ in checkpoint:
         hooks.on(datamodule, "load_state_dict", checkpoint[type(datamodule).__qualname__])
-    fitting = trainer.state.fn == "fit"
     is_wanted = "callbacks" in parts and (fitting or trainer.dialect.restores_callbacks_for_evaluation)
     if not is_wanted or checkpoint.get("callbacks") is None:
         return

@@ -67,6 +67,7 @@ def _save(trainer: Trainer, path: Any, options: Options) -> Stamp | None:
     checkpoint, run = dump(trainer, weights_only, positions or [position]), trainer.fit_loop.context.run
     if options.frozen_base is not None:
         frozen.leave_out(checkpoint, trainer.lightning_module, options.frozen_base)
+    frozen.note_thawed(checkpoint, trainer.lightning_module)
     if (stamp := stamp_in(checkpoint)) is not None and run is not None:
         run.note_save(trainer, path, stamp)
     if positions is None and options.may_be_alone and not strategy.is_global_zero:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from fulmen.callbacks import ModelCheckpoint, StochasticWeightAveraging, WeightAveraging
-from fulmen.runtime import frozen
+from fulmen.runtime import fingerprints
 from fulmen.trainer.progress import EPOCH_START
 from fulmen.trainer.runs import agent
 from fulmen.trainer.stopping import preemption
@@ -70,9 +70,10 @@ def saving_changed_weights(trainer: Trainer) -> Iterator[None]:
     module, callbacks = trainer.lightning_module, trainer.callbacks
     may_change = any(isinstance(it, StochasticWeightAveraging) or _has_users_hook(it) for it in (module, *callbacks))
     is_watched = may_change and not any(isinstance(it, WeightAveraging) for it in callbacks)
-    before = frozen.checksums(module) if is_watched and _savers(trainer) and not trainer.fast_dev_run else None
+    before = fingerprints.of_all(module) if is_watched and _savers(trainer) and not trainer.fast_dev_run else None
     yield
-    if before is not None and trainer.strategy.reduce_boolean_decision(before != frozen.checksums(module), all=False):
+    has_changed = before is not None and before != fingerprints.of_all(module)
+    if before is not None and trainer.strategy.reduce_boolean_decision(has_changed, all=False):
         any(saver.save_changed_weights(trainer) for saver in _savers(trainer))
         loop = trainer.fit_loop
         if loop.stopped_at is not None and loop.stopped_at["progress"]["is_last_batch"]:

@@ -26,6 +26,7 @@ from fulmen.utilities.exceptions import SIGTERMException
 from fulmen.utilities.rank_zero import log, rank_zero_info
 
 if TYPE_CHECKING:
+    from fulmen.callbacks import ModelCheckpoint
     from fulmen.trainer.trainer import Trainer
 
 _SIGTERM, _REQUEUE, _CTRL_C, _SHOULD_STOP = "SIGTERM", "requeue", "Ctrl-C", "should_stop"
@@ -208,11 +209,18 @@ def _save(trainer: Trainer, path: str, together: bool) -> None:
     if together:
         trainer.save_checkpoint(path)
     else:
-        saving.save(trainer, path, saving.Options(may_be_alone=True))
+        saving.save(trainer, path, saving.Options(frozen_base=trainer._frozen_base, may_be_alone=True))
+
+
+def _resuming_saver(trainer: Trainer) -> ModelCheckpoint:
+    """The one whose folder and settings a save on a signal has."""
+    savers = savers_of(trainer)
+    return next((it for it in savers if it.save_last and not it.save_weights_only), savers[0])
 
 
 def _save_and_requeue(trainer: Trainer, together: bool) -> None:
-    _save(trainer, jobs.requeue_path(trainer.default_root_dir, trainer.run_id or ""), together)
+    with _resuming_saver(trainer).leaving_out_base(trainer) if savers_of(trainer) else contextlib.nullcontext():
+        _save(trainer, jobs.requeue_path(trainer.default_root_dir, trainer.run_id or ""), together)
     wait_for_writes(trainer.strategy.checkpoint_io)
     if trainer.is_global_zero or not together:
         _slurm(trainer).requeue()
@@ -220,15 +228,13 @@ def _save_and_requeue(trainer: Trainer, together: bool) -> None:
 
 def save_resume_point(trainer: Trainer, together: bool) -> str | None:
     """Save where `ckpt_path="last"` will look, and return that path."""
-    savers = savers_of(trainer)
-    saver = next((it for it in savers if it.save_last and not it.save_weights_only), savers[0])
 
     def write(path: str, is_spare: bool) -> None:
         if is_spare:
             trainer._context.run.record.spare = whole_path(path)
         _save(trainer, path, together)
 
-    return saver.save_resume_point(trainer, write, together)
+    return _resuming_saver(trainer).save_resume_point(trainer, write, together)
 
 
 def _save_last(trainer: Trainer, occasion: str, together: bool) -> None:
