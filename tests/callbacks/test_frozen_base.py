@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from small import Small, assert_same_weights, loader, quiet
+from small import Small, assert_same_weights, loader, module, quiet
 
 from fulmen.callbacks import EMAWeightAveraging, LambdaCallback, ModelCheckpoint, StochasticWeightAveraging
 from fulmen.runtime import originals
@@ -107,6 +107,65 @@ def test_the_best_from_before_a_thaw_is_restored_by_a_run_that_resumed_after_it(
     assert_same_weights(model, after_one_epoch())
 
 
+class ThawsInItsStep(Frozen):
+    def training_step(self, batch, batch_idx):
+        self.net[0].requires_grad_(self.current_epoch > 0)
+        return self.loss(batch)
+
+
+class StepsByHand(ThawsInItsStep):
+    def __init__(self, is_wrapped):
+        super().__init__()
+        self.automatic_optimization, self.is_wrapped = False, is_wrapped
+
+    def training_step(self, batch, batch_idx):
+        optimizer, loss = self.optimizers(use_pl_optimizer=self.is_wrapped), super().training_step(batch, batch_idx)
+        optimizer.zero_grad()
+        loss.backward() if self.is_wrapped else self.manual_backward(loss)
+        optimizer.step()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("build", [ThawsInItsStep, lambda: StepsByHand(True), lambda: StepsByHand(False)])
+def test_a_layer_may_thaw_within_the_step(base_size, build):
+    fit(model := build(), saver(save_top_k=-1))
+    quiet().test(model, loader(), ckpt_path="saved/epoch=0.ckpt", verbose=False)
+    assert_same_weights(model, after_one_epoch())
+
+
+@pytest.mark.parametrize("strategy", ["auto", "ddp_fork"])
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_later_fit_without_the_option_may_thaw_the_base(base_size, is_loaded, strategy):
+    fit(model := Frozen(), saver(), max_epochs=1, strategy=strategy)
+    model = Frozen.load_from_checkpoint("saved/epoch=0.ckpt") if is_loaded else model
+    fit(model.requires_grad_(True), strategy=strategy)
+    quiet().test(model, loader(), ckpt_path="saved/epoch=0.ckpt", verbose=False)
+    assert_same_weights(model, after_one_epoch())
+
+
+@pytest.mark.parametrize("strategy", ["auto", "ddp_fork"])
+def test_what_an_earlier_fit_trained_is_no_base(strategy):
+    fit(model := Frozen().requires_grad_(True), max_epochs=1, strategy=strategy)
+    model.net[0].requires_grad_(False)
+    fit(model, saver(), strategy=strategy)
+    assert_same_weights(Frozen.load_from_checkpoint("saved/epoch=2.ckpt"), model)
+
+
+@pytest.mark.parametrize("hook", ["on_train_start", "on_train_epoch_start"])
+def test_a_layer_that_a_hook_freezes_before_the_first_step_is_left_out(hook):
+    fit(module(**{hook: lambda self: self.net[0].requires_grad_(False)}), saver(), limit_val_batches=0)
+    assert names_in("saved/epoch=2.ckpt") == HEAD
+
+
+def test_a_frozen_layer_that_gets_its_weights_from_the_first_batch_is_saved():
+    model = Frozen()
+    model.net[0] = torch.nn.LazyLinear(4)
+    for parameter in model.net[0].parameters():
+        parameter.requires_grad = False
+    fit(model, saver())
+    assert_same_weights(Frozen.load_from_checkpoint("saved/epoch=2.ckpt"), model)
+
+
 def test_a_small_base_may_be_changed_by_hand():
     fit(model := Following(), saver(monitor="val", restore_best=True))
     assert_same_weights(model, after_one_epoch())
@@ -121,7 +180,7 @@ def test_a_large_base_that_was_changed_by_hand_is_named_with_the_file_and_loads_
 
 def test_no_copy_outlasts_the_fit_of_a_base_that_stays_frozen(base_size):
     fit(model := Frozen(), saver())
-    assert not originals.of(model)
+    assert not originals.record_of(model).copies
 
 
 def exponential(average, current, count):

@@ -35,7 +35,7 @@ class CheckpointRanking(CheckpointFiles):
     verbose: bool
     save_last: bool | Literal["link"] | None
     save_top_k: int
-    _base: dict[str, Any] | None = None  # the fingerprints of the frozen weights, from before any training
+    _base: dict[str, Any] | None = None  # the fingerprints of the weights, from before any training
     _displaced = ""  # the file to delete once the one being written is safe
     _last_checkpoint_saved = ""
     _batches_saved = 0  # how many the fit had trained on at `_last_global_step_saved`

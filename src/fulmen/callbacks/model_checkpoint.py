@@ -58,7 +58,6 @@ class ModelCheckpoint(CheckpointRanking, Checkpoint):
     _ended_at: int | None = None  # the global step at which the end of a fit was last saved
     _inherited: dict[str, Tensor] | None = None  # the ranking that a checkpoint brought from another folder
     _as_built: dict[str, fingerprints.Fingerprint] | None = None  # the weights from before a checkpoint was loaded
-    _thaw_watch: originals.ThawWatch | None = None
 
     @translated_by("checkpoint_arguments")
     def __init__(
@@ -155,7 +154,7 @@ class ModelCheckpoint(CheckpointRanking, Checkpoint):
             self._rank()
         self._drop_surplus(trainer)
         if self.save_trainable_only:
-            self._watch_base(pl_module)
+            self._note_base(pl_module)
         self._promised = self._stored = self._outcome()
         self._last_time_checked = time.monotonic()
 
@@ -180,22 +179,13 @@ class ModelCheckpoint(CheckpointRanking, Checkpoint):
         """Leave out only weights that have these fingerprints, since the program can build no others again."""
         self._as_built = as_built
 
-    def _watch_base(self, module: LightningModule) -> None:
+    def _note_base(self, module: LightningModule) -> None:
         if self._base is None:
-            found, built = fingerprints.of_frozen(module), self._as_built
+            built, trained = self._as_built, originals.record_of(module).trained
+            found = {name: it for name, it in fingerprints.of_all(module).items() if name not in trained}
             self._base = {name: it for name, it in found.items() if built is None or built.get(name) == it}
-        if (watch := originals.ThawWatch(module, self._base)).waiting:
-            # Assigned only here, so that other fits' steps pay nothing for it.
-            vars(self).update(_thaw_watch=watch, on_after_backward=self._keep_thawed_weights)
-
-    def _keep_thawed_weights(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert self._thaw_watch is not None
-        self._thaw_watch.before_update()
-        type(self).on_after_backward(self, trainer, pl_module)
-
-    def _end_watch(self) -> None:
-        if vars(self).pop("_thaw_watch", None) is not None:
-            del vars(self)["on_after_backward"]
+        names = [name for name, it in fingerprints.parameters_by_name(module).items() if not it.requires_grad]
+        originals.rely_on(module, {name: self._base[name] for name in names if name in self._base})
 
     # When a save is due
 
@@ -432,7 +422,6 @@ class ModelCheckpoint(CheckpointRanking, Checkpoint):
             self._remove_checkpoint(trainer, path)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._end_watch()
         try:
             if self._promised is not self._stored or self._claimed:
                 wait_for_writes(trainer.strategy.checkpoint_io)
@@ -461,9 +450,6 @@ class ModelCheckpoint(CheckpointRanking, Checkpoint):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._release(self._claimed)
-        self._end_watch()
-        if stage == "fit" and self.save_trainable_only:
-            originals.forget_unchanged(pl_module)
 
     # State
 

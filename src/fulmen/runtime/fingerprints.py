@@ -40,18 +40,19 @@ def parameters_by_name(module: Module) -> dict[str, Parameter]:
     return {plain_key(name): it for name, it in module.named_parameters(remove_duplicate=False)}
 
 
-def _fingerprints(parameters: Mapping[str, Parameter], floats: torch.dtype | None = None) -> dict[str, Fingerprint]:
-    dtypes = {it: (floats if it.is_floating_point() else None) or it.dtype for it in parameters.values()}
+def _fingerprints(parameters: Mapping[str, Parameter], floats: torch.dtype | None) -> dict[str, Fingerprint]:
+    built = {name: it for name, it in parameters.items() if not is_lazy(it) and not it.is_meta}
+    dense = {name: it for name, it in built.items() if not it.is_sparse and it.numel()}
+    dtypes = {it: (floats if it.is_floating_point() else None) or it.dtype for it in dense.values()}
     by_tensor = {it: fingerprint(it, dtype) for it, dtype in dtypes.items()}
-    return {name: by_tensor[it] for name, it in parameters.items()}
-
-
-def of_frozen(module: Module) -> dict[str, Fingerprint]:
-    """Those of a module's frozen parameters."""
-    return _fingerprints({name: it for name, it in parameters_by_name(module).items() if not it.requires_grad})
+    return {name: by_tensor[it] for name, it in dense.items()}
 
 
 def of_all(module: Module, floats: torch.dtype | None = None) -> dict[str, Fingerprint]:
-    """Those of a module's dense parameters that hold values, as they will be if its `floats` are cast to that dtype."""
-    built = {name: it for name, it in parameters_by_name(module).items() if not is_lazy(it) and not it.is_meta}
-    return _fingerprints({name: it for name, it in built.items() if not it.is_sparse and it.numel()}, floats)
+    """Those of a module's dense parameters that hold values, as they will be once `floats` is their dtype."""
+    return _fingerprints(parameters_by_name(module), floats)
+
+
+def of_frozen(module: Module) -> dict[str, Fingerprint]:
+    """As `of_all`, for the parameters that take no gradients."""
+    return _fingerprints({name: it for name, it in parameters_by_name(module).items() if not it.requires_grad}, None)

@@ -45,6 +45,7 @@ def _drop(state: dict[str, Any], weights: Mapping[str, Fingerprint]) -> None:
 def leave_out(checkpoint: dict[str, Any], module: Module, base: Mapping[str, Fingerprint]) -> None:
     """Drop the weights that still are as in `base`. One that was trained for a while, or averaged into, stays."""
     unchanged = {name: it for name, it in fingerprints.of_frozen(module).items() if base.get(name) == it}
+    originals.rely_on(module, unchanged)  # all ranks agree up to here, though only one may hold the states' values
     states = _states(checkpoint)
     for state in states if len(states) > 1 else ():  # the module holds only one of them
         unchanged = _agreeing(state, unchanged)
@@ -66,7 +67,7 @@ def fill_in(checkpoint: dict[str, Any], module: Module, path: Any, strict: bool)
     originals.keep(module, checkpoint.get(THAWED_KEY) or {})
     if not (left_out := checkpoint.get(KEY)):
         return
-    own, kept = dict(plain_state_dict(module)), originals.of(module)
+    own, kept = dict(plain_state_dict(module)), originals.record_of(module).copies
     present = {name: saved for name, saved in left_out.items() if name in own}
     quantised = [name for name, it in present.items() if it["dtype"].is_floating_point != own[name].is_floating_point()]
     if quantised:
@@ -81,6 +82,7 @@ def fill_in(checkpoint: dict[str, Any], module: Module, path: Any, strict: bool)
             differing.append(name)
     if differing:
         _report_other_base(path, differing, strict)
+    originals.rely_on(module, present)
     for state in (*_states(checkpoint), *_averages(checkpoint)):
         state.update({key: value for key, value in own.items() if key not in state and _owner(key, present)})
 

@@ -33,6 +33,7 @@ from fulmen.trainer.runs.identity import Identity, identify, note_structure
 from fulmen.trainer.runs.turns import count_fit, forget_fit
 from fulmen.trainer.states import RunningStage, TrainerFn, TrainerStatus
 from fulmen.trainer.step.combinations import check_combinations
+from fulmen.trainer.step.thawing import keeping_originals
 from fulmen.trainer.stopping import preemption
 from fulmen.utilities.exceptions import SIGTERMException, TunerExit
 from fulmen.utilities.overrides import is_overridden
@@ -57,7 +58,7 @@ class Request:
     has_used_counters: bool = False  # whether the Trainer's are those of another module's fit
     identity: Identity = dataclasses.field(default_factory=Identity)
     origin: weights_origin.WeightsOrigin | None = None  # of the weights that are evaluated
-    copies: dict[str, originals.Original] = dataclasses.field(default_factory=dict)  # which a pickled module lacks
+    record: originals.Record = dataclasses.field(default_factory=originals.Record)  # which a pickled module lacks
 
 
 def launch(trainer: Trainer, request: Request) -> Any:
@@ -71,7 +72,7 @@ def launch(trainer: Trainer, request: Request) -> Any:
                 return launcher.launch(run, trainer, request)
             for logger in trainer.loggers:
                 _ = logger.version  # chosen now, so that all processes and later runs agree on it
-            request.copies = originals.of(trainer.lightning_module)
+            request.record = originals.record_of(trainer.lightning_module)
             return spawned.adopt(trainer, request.context, launcher.launch(_run_spawned, trainer, request))
     except BaseException as error:
         trainer.state.status, trainer.state.stage = TrainerStatus.INTERRUPTED, None
@@ -133,7 +134,7 @@ def _tracing_weights(trainer: Trainer, request: Request) -> Iterator[None]:
 
 def _run_spawned(trainer: Trainer, request: Request) -> Any:
     trainer.lightning_module.trainer = trainer  # a module is pickled without it
-    originals.add(trainer.lightning_module, request.copies)
+    originals.take_over(trainer.lightning_module, request.record)
     return spawned.collect(trainer, request.context, run(trainer, request))
 
 
@@ -210,7 +211,12 @@ def _train(trainer: Trainer, context: RunContext, signals: Any) -> None:
     from fulmen.trainer.insight import vitals
 
     _check_sanity(trainer, context)
-    with vitals.measured(trainer), _training(context), preemption.saving_when_cut_off(trainer, signals):
+    with (
+        vitals.measured(trainer),
+        _training(context),
+        preemption.saving_when_cut_off(trainer, signals),
+        keeping_originals(context, trainer._train_step),
+    ):
         trainer.fit_loop.run()
 
 

@@ -22,11 +22,12 @@ def collect(trainer: Trainer, context: RunContext, results: Any) -> dict[str, An
     thawed = originals.thawed(trainer.lightning_module) if changed else {}
     if trainer.local_rank != 0:
         return None
+    record = originals.record_of(trainer.lightning_module)
     savers = [callback for callback in trainer.callbacks if isinstance(callback, ModelCheckpoint)]
     outcome = {
         "results": results,
         "weights": weights,
-        "thawed": thawed,
+        "originals": (record.left_out, record.trained, thawed),
         "reports": context.reports.by_reader(),
         "callbacks": {callback.state_key: callback.state_dict() for callback in trainer.callbacks},
         "folders": {saver.state_key: saver.dirpath for saver in savers},
@@ -43,7 +44,10 @@ def adopt(trainer: Trainer, context: RunContext, outcome: dict[str, Any] | None)
     if outcome["weights"] is not None:
         if is_overridden("configure_model", module) and not trainer.strategy.is_sharded:
             module.configure_model()
-        originals.keep(module, outcome["thawed"])
+        left_out, trained, thawed = outcome["originals"]
+        originals.rely_on(module, left_out)
+        originals.record_of(module).trained |= trained
+        originals.keep(module, thawed)  # this module has not been trained, so it still has them
         # Layers that `setup` made exist only in the other processes.
         load_plain_state_dict(module, outcome["weights"], strict=False)
     context.progress, context.ckpt_path, trainer.state, trainer.should_stop, context.run = outcome["position"]
