@@ -140,7 +140,7 @@ def test_a_later_fit_without_the_option_may_thaw_the_base(base_size, is_loaded, 
     model = Frozen.load_from_checkpoint("saved/epoch=0.ckpt") if is_loaded else model
     fit(model.requires_grad_(True), strategy=strategy)
     quiet().test(model, loader(), ckpt_path="saved/epoch=0.ckpt", verbose=False)
-    assert_same_weights(model, after_one_epoch())
+    assert_same_weights(model, after_one_epoch(strategy=strategy))
 
 
 @pytest.mark.parametrize("strategy", ["auto", "ddp_fork"])
