@@ -86,6 +86,21 @@ def test_the_average_that_a_fit_ends_on_is_in_a_file(kind):
     assert_same_weights(Small.load_from_checkpoint(path), model)
 
 
+@pytest.mark.parametrize(("how", "save_last"), [(signal.SIGTERM, None), (None, "link")])
+def test_a_run_that_is_stopped_at_an_end_without_a_score_leaves_the_files_of_an_unbroken_one(how, save_last):
+    def start(*others):
+        saver = ModelCheckpoint("saved", "{step}", "val", save_last=save_last, save_top_k=-1, every_n_train_steps=7)
+        fit(scoring(), saver, *others, max_steps=7, ckpt_path="last")
+
+    def strike(*_):
+        os.kill(os.getpid(), how) if how else 1 / 0
+
+    with pytest.raises((SIGTERMException, ZeroDivisionError)):
+        start(callbacks.LambdaCallback(on_train_end=strike))
+    start()
+    assert steps() == {"step=7.ckpt": 7} | ({"last.ckpt": 7} if save_last else {})
+
+
 def test_a_save_that_the_count_of_steps_jumps_over_is_made_up():
     def training_step(self, batch, batch_idx):
         self.manual_backward(self.loss(batch))

@@ -288,14 +288,3 @@ def test_shards_that_thaw_under_an_average_end_on_their_best(on_ranks, base_size
     best = Thawing.load_from_checkpoint("saved/epoch=0-step=3.ckpt", map_location="cpu").state_dict()
     for weights in (it for of_rank in results for it in of_rank):
         torch.testing.assert_close(weights, dict(best), rtol=0, atol=0)
-
-
-def test_a_signal_at_the_end_leaves_no_spare_file_beside_one_without_a_score():
-    def start(*callbacks):
-        keeps_all = ModelCheckpoint("saved", "{step}", "val", save_top_k=-1, every_n_train_steps=7)
-        fit(Frozen(), keeps_all, *callbacks, max_steps=7, ckpt_path="last")
-
-    with pytest.raises(SIGTERMException):
-        start(stops_at(7))
-    start()
-    assert os.listdir("saved") == ["step=7.ckpt"]

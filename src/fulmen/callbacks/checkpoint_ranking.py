@@ -171,14 +171,15 @@ class CheckpointRanking(CheckpointFiles):
 
     def _replace(self, trainer: Trainer, old: str, new: str) -> None:
         self._displaced = old if self._may_remove(trainer, old, new) else ""
+        is_last, newest_before = new == self.last_model_path, self._newest
+        self._newest = newest_before if is_last else (new, trainer.global_step)
         try:
             self._save_checkpoint(trainer, new)
         except BaseException:
+            self._newest = newest_before
             self._return_to_stored()
             raise
         self._note_outcome(trainer)
-        is_last = new == self.last_model_path
-        self._newest = self._newest if is_last else (new, trainer.global_step)
         if self._displaced:
             is_linked = self.save_last == "link" and not is_last and os.path.islink(self.last_model_path)
             if self.save_last == "link" and trainer.strategy.broadcast(is_linked):
