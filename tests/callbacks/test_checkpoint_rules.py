@@ -101,6 +101,13 @@ def test_a_run_that_is_stopped_at_an_end_without_a_score_leaves_the_files_of_an_
     assert steps() == {"step=7.ckpt": 7} | ({"last.ckpt": 7} if save_last else {})
 
 
+@pytest.mark.slow
+def test_the_caller_of_a_fit_in_other_processes_gets_its_weights_unrounded():
+    fit(model := scoring(), saver := ModelCheckpoint("saved"), devices=2, strategy="ddp_fork", precision="64-true")
+    saved = torch.load(saver.best_model_path)["state_dict"]
+    torch.testing.assert_close(dict(model.state_dict()), dict(saved), rtol=0, atol=0)
+
+
 def test_a_save_that_the_count_of_steps_jumps_over_is_made_up():
     def training_step(self, batch, batch_idx):
         self.manual_backward(self.loss(batch))

@@ -133,21 +133,21 @@ def test_a_layer_may_thaw_within_the_step(base_size, build):
     assert_same_weights(model, after_one_epoch())
 
 
-@pytest.mark.parametrize("strategy", ["auto", "ddp_fork"])
+@pytest.mark.parametrize("strategy", ["auto", pytest.param("ddp_fork", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("is_loaded", [False, True])
 def test_a_later_fit_without_the_option_may_thaw_the_base(base_size, is_loaded, strategy):
-    fit(model := Frozen(), saver(), max_epochs=1, strategy=strategy)
+    fit(model := Frozen(), saver(), max_epochs=1, strategy=strategy, devices=1)
     model = Frozen.load_from_checkpoint("saved/epoch=0.ckpt") if is_loaded else model
-    fit(model.requires_grad_(True), strategy=strategy)
+    fit(model.requires_grad_(True), strategy=strategy, devices=1)
     quiet().test(model, loader(), ckpt_path="saved/epoch=0.ckpt", verbose=False)
-    assert_same_weights(model, after_one_epoch(strategy=strategy))
+    assert_same_weights(model, after_one_epoch(strategy=strategy, devices=1))
 
 
-@pytest.mark.parametrize("strategy", ["auto", "ddp_fork"])
+@pytest.mark.parametrize("strategy", ["auto", pytest.param("ddp_fork", marks=pytest.mark.slow)])
 def test_what_an_earlier_fit_trained_is_no_base(strategy):
-    fit(model := Frozen().requires_grad_(True), max_epochs=1, strategy=strategy)
+    fit(model := Frozen().requires_grad_(True), max_epochs=1, strategy=strategy, devices=1)
     model.net[0].requires_grad_(False)
-    fit(model, saver(), strategy=strategy)
+    fit(model, saver(), strategy=strategy, devices=1)
     assert_same_weights(Frozen.load_from_checkpoint("saved/epoch=2.ckpt"), model)
 
 
@@ -262,7 +262,8 @@ def test_a_restarted_job_takes_its_base_from_the_file_that_it_began_with(monkeyp
     assert_same_weights(restarted, unbroken)
 
 
-@pytest.mark.parametrize("strategy", ["ddp_fork", pytest.param("ddp_spawn", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp_fork", "ddp_spawn"])
 def test_the_caller_of_a_fit_in_other_processes_tests_its_best(base_size, strategy):
     flags = {"devices": 2, "strategy": strategy}
     trainer = fit(model := Thawing(), saver(monitor="val"), **flags)
@@ -270,6 +271,7 @@ def test_the_caller_of_a_fit_in_other_processes_tests_its_best(base_size, strate
     assert_same_weights(model, Thawing.load_from_checkpoint("saved/epoch=0.ckpt"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["full", "sharded"])
 def test_shards_that_thaw_under_an_average_end_on_their_best(on_ranks, base_size, kind):
     def run(fabric):

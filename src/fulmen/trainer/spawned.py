@@ -48,6 +48,8 @@ def adopt(trainer: Trainer, context: RunContext, outcome: dict[str, Any] | None)
         originals.rely_on(module, left_out)
         originals.record_of(module).trained |= trained
         originals.keep(module, thawed)  # this module has not been trained, so it still has them
+        if trainer.precision == "64-true":
+            trainer.precision_plugin.convert_module(module)  # or the weights would be rounded to float32
         # Layers that `setup` made exist only in the other processes.
         load_plain_state_dict(module, outcome["weights"], strict=False)
     context.progress, context.ckpt_path, trainer.state, trainer.should_stop, context.run = outcome["position"]
