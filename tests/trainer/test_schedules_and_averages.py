@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from small import Small, fitted, loader, module, points
+from small import Small, assert_same_weights, fitted, loader, module, points, quiet
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
@@ -130,6 +130,20 @@ def test_a_fit_that_stops_early_ends_on_the_average_with_its_statistics():
     torch.testing.assert_close(model.net[0].weight, torch.stack(seen[1:]).mean(0))
     torch.testing.assert_close(model.net[1].running_mean, model.net[0](points().tensors[0]).mean(0))
     assert (trainer.global_step, trainer.max_epochs, model.net[1].momentum) == (18, 9, 0.1)
+
+
+@pytest.mark.parametrize("max_steps", [13, 15])
+@pytest.mark.parametrize("has_generator", [False, True])
+def test_a_fit_that_stopped_early_ends_on_the_same_statistics_when_it_is_started_again(max_steps, has_generator):
+    def start():
+        model = Small()
+        model.net[1] = torch.nn.Sequential(torch.nn.Dropout(0.3), torch.nn.BatchNorm1d(4))
+        both = [callbacks.StochasticWeightAveraging(0.1, 2), callbacks.ModelCheckpoint("saved", save_last=True)]
+        data = loader(shuffle=True, generator=torch.Generator().manual_seed(1) if has_generator else None)
+        quiet(max_epochs=9, max_steps=max_steps, callbacks=both).fit(model, data, ckpt_path="last")
+        return model
+
+    assert_same_weights(start(), start())
 
 
 def test_averaging_takes_in_a_group_that_thaws():

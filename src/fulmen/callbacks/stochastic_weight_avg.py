@@ -192,18 +192,22 @@ class StochasticWeightAveraging(Callback):
         trainer._skips_backward = False
         self._end_on_average(trainer, pl_module)
 
-    def _end_on_average(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        has_batch_norm = self.pl_module_contains_batch_norm(pl_module)
+    def _renews_at_end(self, trainer: Trainer) -> bool:
+        """Whether the fit has stopped before the epoch that gives batch norm the statistics of the average."""
         is_renewed = self._accumulate_grad_batches is not None or trainer.current_epoch > self.swa_end + 1
-        if self._max_epochs != -1 and has_batch_norm:
+        return bool(self.n_averaged) and not is_renewed and self.pl_module_contains_batch_norm(trainer.lightning_module)
+
+    def _end_on_average(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        renews = self._renews_at_end(trainer)
+        if self._max_epochs != -1 and self.pl_module_contains_batch_norm(pl_module):
             trainer.fit_loop.max_epochs = self._max_epochs
         if self._accumulate_grad_batches is not None:
             trainer.accumulate_grad_batches, self._accumulate_grad_batches = self._accumulate_grad_batches, None
             self.reset_momenta()
         if self.n_averaged:
             self.transfer_weights(self._average_model, pl_module)
-            if has_batch_norm and not is_renewed:  # the fit has stopped before the epoch for that
-                self._renew_at_once(trainer, pl_module)
+        if renews:
+            self._renew_at_once(trainer, pl_module)
 
     def _renew_at_once(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._average_batch_norm_evenly(pl_module)

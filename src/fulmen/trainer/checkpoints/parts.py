@@ -226,9 +226,6 @@ class Generators(Part):
 
 # In the order in which they are restored. The generators come last, since winding the data forward draws from them.
 PARTS = (Switches, Validation, Data, Epoch, MetricObjects, Attributes, Reports, Step, Waiting, Generators)
-FOR_LAST_HOOKS = (
-    Epoch,
-    MetricObjects,
-    Attributes,
-    Reports,
-)  # for a run that has only its epoch's end left to do
+# For a run that has only its epoch's end left to do, and for one that then renews the statistics of batch norm.
+FOR_LAST_HOOKS = (Epoch, MetricObjects, Attributes, Reports)
+FOR_LAST_PASS = (Switches, Data, Attributes, Generators)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fulmen.data.stream import warn_inexact
-from fulmen.trainer.checkpoints.parts import FOR_LAST_HOOKS, PARTS, Moment, Part
+from fulmen.trainer.checkpoints.parts import FOR_LAST_HOOKS, FOR_LAST_PASS, PARTS, Moment, Part
 from fulmen.trainer.loops.sources import as_when_loaded
 from fulmen.trainer.progress import BATCH, EPOCH_END, EPOCH_START, Progress
 
@@ -65,6 +65,9 @@ class Resume:
     def close_finished_run(self) -> None:
         """Called instead of `enter`, if nothing is left to train."""
 
+    def prepare_last_pass(self) -> None:
+        """After `close_finished_run`, for a callback that goes through the training data once more."""
+
     def enter(self) -> None:
         """Take up the position."""
         if self.mid_epoch:
@@ -110,6 +113,11 @@ class ExactResume(Resume):
             self._restore(FOR_LAST_HOOKS)
             self.context.hooks.resume_with([])
             self.loop.on_advance_end()
+
+    def prepare_last_pass(self) -> None:
+        """The batches, and the modes and random numbers of their steps, are then those that the saved run had."""
+        self.loop.data.set_epoch(self.progress.epoch - (self.progress.phase == EPOCH_START))
+        self._restore(FOR_LAST_PASS)
 
     def enter(self) -> None:
         """Put everything as it was when the checkpoint was saved."""

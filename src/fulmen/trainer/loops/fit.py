@@ -92,7 +92,7 @@ class FitLoop(Loop):
         if self.skip and not (owes_end or (resuming is not None and resuming.has_work)):
             if resuming is not None:
                 resuming.close_finished_run()
-                last_step.end_on_average(self.trainer)
+                last_step.end_on_average(self.trainer, resuming)
             self._tell_why_done()
             return
         self.reset()

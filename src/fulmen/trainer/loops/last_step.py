@@ -13,6 +13,7 @@ from fulmen.trainer.runs import agent
 from fulmen.trainer.stopping import preemption
 
 if TYPE_CHECKING:
+    from fulmen.trainer.checkpoints.resume import Resume
     from fulmen.trainer.loops.fit import FitLoop
     from fulmen.trainer.trainer import Trainer
 
@@ -56,9 +57,11 @@ def save_end(loop: FitLoop) -> None:
             preemption.save_resume_point(loop.trainer, together=True)
 
 
-def end_on_average(trainer: Trainer) -> None:
+def end_on_average(trainer: Trainer, resuming: Resume) -> None:
     """For a finished run that is started again: put in the averages, as its `on_train_end` did."""
     averages = [it for it in trainer.callbacks if isinstance(it, (StochasticWeightAveraging, WeightAveraging))]
+    if any(isinstance(it, StochasticWeightAveraging) and it._renews_at_end(trainer) for it in averages):
+        resuming.prepare_last_pass()
     with saving_changed_weights(trainer) if averages and not trainer.named_ckpt_path else contextlib.nullcontext():
         for callback in averages:
             callback._end_on_average(trainer, trainer.lightning_module)
