@@ -148,7 +148,7 @@ def test_what_an_earlier_fit_trained_is_no_base(strategy):
     fit(model := Frozen().requires_grad_(True), max_epochs=1, strategy=strategy, devices=1)
     model.net[0].requires_grad_(False)
     fit(model, saver(), strategy=strategy, devices=1)
-    assert_same_weights(Frozen.load_from_checkpoint("saved/epoch=2.ckpt"), model)
+    assert_same_weights(Frozen.load_from_checkpoint("saved/epoch=2.ckpt", map_location="cpu"), model)
 
 
 @pytest.mark.parametrize("hook", ["on_train_start", "on_train_epoch_start"])
@@ -163,7 +163,7 @@ def test_a_frozen_layer_that_gets_its_weights_from_the_first_batch_is_saved():
     for parameter in model.net[0].parameters():
         parameter.requires_grad = False
     fit(model, saver())
-    assert_same_weights(Frozen.load_from_checkpoint("saved/epoch=2.ckpt"), model)
+    assert_same_weights(Frozen.load_from_checkpoint("saved/epoch=2.ckpt", map_location="cpu"), model)
 
 
 def test_a_small_base_may_be_changed_by_hand():
@@ -175,7 +175,7 @@ def test_a_large_base_that_was_changed_by_hand_is_named_with_the_file_and_loads_
     monkeypatch.setattr(originals, "COPIED_WHOLE", 0)
     with pytest.raises(RuntimeError, match=r"epoch=0\.ckpt holds only.*net\.0\.weight\. Build the module anew"):
         fit(Following(), saver(monitor="val", restore_best=True))
-    assert_same_weights(Following.load_from_checkpoint("saved/epoch=0.ckpt"), after_one_epoch())
+    assert_same_weights(Following.load_from_checkpoint("saved/epoch=0.ckpt", map_location="cpu"), after_one_epoch())
 
 
 def test_no_copy_outlasts_the_fit_of_a_base_that_stays_frozen(base_size):

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from small import Small, assert_same_weights, fitted, module
+from small import Small, assert_same_weights, fitted, module, quiet
 from torch import nn
 from torch.utils.data import DataLoader
 
-from fulmen.callbacks import ModelCheckpoint
+from fulmen.callbacks import LambdaCallback, ModelCheckpoint
 from fulmen.plugins import MixedPrecision
 from fulmen.utilities.exceptions import NonFiniteError
 
@@ -142,3 +142,27 @@ def test_stop_blames_no_mask_that_a_later_layer_copes_with():
     )
     with pytest.raises(NonFiniteError, match=r"NaN in the layer `net.1.2`"):
         fitted(with_layer(layers), data(), on_nonfinite="stop")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("what", ["input", "loss alone"])
+@pytest.mark.parametrize("saved_after", [0, 1, 2, 3])
+def test_a_window_that_a_resume_cuts_in_two_is_left_out_whole(what, saved_after):
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) + (torch.inf if (what, batch_idx) == ("loss alone", 1) else 0.0)
+
+    def save(trainer, module, outputs, batch, batch_idx):
+        if (trainer.current_epoch, batch_idx) == (0, saved_after):
+            trainer.save_checkpoint("cut.ckpt")
+
+    def fit(ckpt_path=None):
+        model = module(training_step=training_step)
+        model.net[1] = torch.nn.BatchNorm1d(4)
+        flags = {"on_nonfinite": "skip", "accumulate_grad_batches": 3}
+        trainer = quiet(callbacks=[LambdaCallback(on_train_batch_end=save)], **flags)
+        trainer.fit(model, data(bad=1 if what == "input" else None), ckpt_path=ckpt_path)
+        return model
+
+    unbroken = fit()
+    assert unbroken.net[1].num_batches_tracked == 10
+    assert_same_weights(fit("cut.ckpt"), unbroken)

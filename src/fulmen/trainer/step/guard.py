@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fulmen.storage.values import host_copy
 from fulmen.trainer.context import RunContext
 from fulmen.trainer.insight.monitor import largest
 from fulmen.trainer.insight.origin import find_origin, in_the_input
@@ -24,6 +25,7 @@ class Guard(Around):
         super().__init__(context, inner)
         self.stops = context.options.on_nonfinite == "stop"
         self.losses: list[Tensor] = []  # since the last check
+        self.is_unchecked = False  # whether a batch has run since then, in automatic optimization
         self.before: BeforeStep | None = None
         self.work: Work | None = None
 
@@ -32,7 +34,7 @@ class Guard(Around):
         is_repeat = work is self.work  # an optimizer may call its closure several times
         if not is_repeat and (self.stops or work.begins or self.before is None):
             self.before = BeforeStep(self.context.hooks.module, gradients=False)
-        self.work = work
+        self.work, self.is_unchecked = work, work.optimizer is not None
         outputs = self.inner.run(work)
         if work.optimizer is None:
             return outputs
@@ -48,7 +50,7 @@ class Guard(Around):
 
     def check(self, optimizer: Any) -> None:
         strategy, losses, self.losses = self.context.strategy, self.losses, []
-        precision = strategy.precision_plugin
+        precision, self.is_unchecked = strategy.precision_plugin, False
         parameters = list(precision.main_params(optimizer))
         # Scaled gradients overflow in the ordinary course of things, and the scaler sees to those.
         is_scaled = getattr(precision, "scaler", None) is not None and precision.scaler.is_enabled()  # type: ignore[attr-defined]
@@ -70,6 +72,22 @@ class Guard(Around):
             "skipped update", f"{problem}, so that update is left out, as any later such one will be."
         )
         raise SkipUpdate
+
+    def state_dict(self) -> dict[str, Any]:
+        """A window that is still open may yet be left out, and its batches' traces with it."""
+        if not self.is_unchecked or self.before is None:
+            return self.inner.state_dict()
+        loss = largest(self.losses, self.context.strategy.root_device)
+        return self.inner.state_dict() | {
+            "unchecked": host_copy({"loss": loss, "buffers": self.before.changed_buffers()})
+        }
+
+    def load_state_dict(self, ranks: list[dict[str, Any]]) -> list[str]:
+        strategy = self.context.strategy
+        self.losses = [it["unchecked"]["loss"].to(strategy.root_device) for it in ranks if "unchecked" in it]
+        self.before, self.is_unchecked = BeforeStep(self.context.hooks.module, gradients=False), bool(self.losses)
+        self.before.load_buffers(ranks[strategy.global_rank % len(ranks)].get("unchecked", {}).get("buffers", {}))
+        return self.inner.load_state_dict(ranks)
 
     def _origin(self, before: BeforeStep) -> str:
         """Every rank runs the step again, since a step may need them all."""

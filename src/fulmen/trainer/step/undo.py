@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, strided
 from torch.nn.parameter import is_lazy
 
 from fulmen.metrics.objects import metric_objects, metric_state, set_metric_state
+from fulmen.runtime.state import plain_key
 from fulmen.utilities.seed import rng_state, set_rng_state
 
 
@@ -33,6 +34,15 @@ class BeforeStep:
         on_device = [parameter for parameter, gradient in self.gradients.items() if not gradient.is_cpu]
         self.gradients.update({parameter: self.gradients[parameter].cpu() for parameter in on_device})
         return bool(on_device)
+
+    def changed_buffers(self) -> dict[str, Tensor]:
+        """The copies of those buffers that have changed since, by their names in a checkpoint."""
+        now = {name: it for name, it in self.module.named_buffers() if name in self.buffers and it.layout is strided}
+        return {plain_key(name): self.buffers[name] for name, it in now.items() if not it.equal(self.buffers[name])}
+
+    def load_buffers(self, changed: dict[str, Tensor]) -> None:
+        """Take what `changed_buffers` returned, in a run that resumes."""
+        self.buffers = {name: changed.get(plain_key(name), it) for name, it in self.buffers.items()}
 
     def restore_buffers(self) -> None:
         for name, buffer in self.module.named_buffers():
