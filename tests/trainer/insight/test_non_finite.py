@@ -166,3 +166,26 @@ def test_a_window_that_a_resume_cuts_in_two_is_left_out_whole(what, saved_after)
     unbroken = fit()
     assert unbroken.net[1].num_batches_tracked == 10
     assert_same_weights(fit("cut.ckpt"), unbroken)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_bad_loss_that_the_module_accumulates_by_hand_is_remembered_by_a_resume():
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch) + (torch.inf if batch_idx == 2 else 0.0))
+        if batch_idx == 3:
+            seen.append(self.net[0].weight.clone())
+        if batch_idx % 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if batch_idx == 2:
+            self.trainer.save_checkpoint("cut.ckpt")
+        if batch_idx == 3:
+            seen.append(self.net[0].weight.clone())
+
+    for ckpt_path in (None, "cut.ckpt"):
+        seen, model = [], module(training_step=training_step, on_train_batch_end=on_train_batch_end)
+        model.automatic_optimization = False
+        quiet(on_nonfinite="skip", max_epochs=1).fit(model, data(), ckpt_path=ckpt_path)
+        assert torch.equal(*seen)

@@ -25,7 +25,7 @@ class Guard(Around):
         super().__init__(context, inner)
         self.stops = context.options.on_nonfinite == "stop"
         self.losses: list[Tensor] = []  # since the last check
-        self.is_unchecked = False  # whether a batch has run since then, in automatic optimization
+        self.is_unchecked = False  # whether a batch has run since then
         self.before: BeforeStep | None = None
         self.work: Work | None = None
 
@@ -34,7 +34,7 @@ class Guard(Around):
         is_repeat = work is self.work  # an optimizer may call its closure several times
         if not is_repeat and (self.stops or work.begins or self.before is None):
             self.before = BeforeStep(self.context.hooks.module, gradients=False)
-        self.work, self.is_unchecked = work, work.optimizer is not None
+        self.work, self.is_unchecked = work, True
         outputs = self.inner.run(work)
         if work.optimizer is None:
             return outputs
