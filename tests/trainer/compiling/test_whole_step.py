@@ -217,3 +217,18 @@ def test_without_a_cpp_compiler_it_says_so_and_trains():
     }
     done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True, timeout=200)
     assert done.stdout.split() == ["8"] and "torch finds no C++ compiler" in done.stderr
+
+
+@pytest.mark.parametrize("options", [TRACED, {"backend": "aot_eager"}])
+def test_a_layer_that_thaws_after_it_was_compiled_is_trained(options):
+    def weights(compile):
+        model = Task()
+        thaw = LambdaCallback(
+            on_train_epoch_start=lambda trainer, _: model.net[0].requires_grad_(trainer.current_epoch > 0)
+        )
+        data = DataLoader(torch.randn(8, 4, generator=torch.Generator().manual_seed(0)), 4)
+        flags = {"max_epochs": 2, "logger": False, "enable_checkpointing": False, "limit_val_batches": 0}
+        L.Trainer(accelerator="cpu", callbacks=[thaw], compile=compile, **flags).fit(model, data)
+        return model.state_dict()
+
+    torch.testing.assert_close(weights(options), weights(False))

@@ -29,8 +29,19 @@ class Compiled:
         self.compiler, self.uncompiled, self.name, self.options = compiler, function, name, options
         self.compilations, self.reasons = 0, dynamo.failed_guards()
         self.function = compiler.compile(function, **options)
+        self._trainable: dict[tuple[int, ...], list[bool]] = {}  # at the latest call, for each of 1.9's optimizers
+
+    def _follow_thaws(self, indices: tuple[Any, ...]) -> None:
+        """Older torch keeps a graph when a parameter thaws, and that parameter would never get a gradient."""
+        key = tuple(it for it in indices if type(it) is int)
+        now = [it.requires_grad for it in self.compiler.context.hooks.module.parameters()]
+        if self._trainable.setdefault(key, now) != now:
+            self._trainable = {key: now}
+            torch.compiler.reset()  # also the graphs of frames below the step
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.compiler.traces_backward and self.name == "`training_step`":
+            self._follow_thaws((*args[2:], kwargs.get("optimizer_idx")))
         context, graphs = self.compiler.context, dynamo.graphs_compiled()
         if not self.compilations:
             rank_zero_info(f"Compiling {self.name}. That can take a minute; a restart finds it in torch's cache.")
