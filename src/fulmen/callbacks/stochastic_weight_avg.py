@@ -16,6 +16,7 @@ from fulmen.callbacks.averages import has_same_tensors, widen
 from fulmen.callbacks.weight_averaging import refuse_sharding
 from fulmen.core.callback import Callback
 from fulmen.core.optimizer import LRSchedulerConfig
+from fulmen.runtime.state import load_plain_state_dict
 from fulmen.utilities.exceptions import MisconfigurationException, check_choice
 from fulmen.utilities.rank_zero import rank_zero_info
 
@@ -123,7 +124,7 @@ class StochasticWeightAveraging(Callback):
             raise MisconfigurationException("StochasticWeightAveraging takes one optimizer and at most one scheduler.")
         if self._saved_average is not None and not has_same_tensors(self._average_model, pl_module):
             self._copy(pl_module)  # which has the layers of the module's own `setup` by now
-            self._average_model.load_state_dict(self._saved_average, strict=False)
+            load_plain_state_dict(self._average_model, self._saved_average)
         self._max_epochs, self._saved_average = trainer.max_epochs or 0, None
         if isinstance(self._swa_epoch_start, float):
             if self._max_epochs == -1:

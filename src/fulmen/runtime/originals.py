@@ -43,7 +43,7 @@ _RECORDS: weakref.WeakKeyDictionary[Module, Record] = weakref.WeakKeyDictionary(
 
 
 def record_of(module: Module) -> Record:
-    return _RECORDS.setdefault(module, Record())
+    return _RECORDS.get(module) or _RECORDS.setdefault(module, Record())
 
 
 def take_over(module: Module, record: Record) -> None:
